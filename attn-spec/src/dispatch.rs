@@ -1,0 +1,267 @@
+//! Choosing a kernel for a device and a call.
+
+use std::cmp::Reverse;
+use std::fmt::{self, Display};
+
+use crate::rules::{Facts, Quantity, Refusal, Rule, judge, refusals_on_every_target};
+use crate::text::{distinct, list, quote};
+use crate::{
+    Arch, Architecture, Candidate, Cell, Config, Form, Kernel, Outcome, Sm, Target, Version,
+};
+
+/// The part of a plan that one annotation dispatches among.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Table {
+    /// The variant's name.
+    pub variant: String,
+    /// The toolkit that compiled it.
+    pub toolkit: Version,
+    /// The user's rules.
+    pub guards: Vec<Rule>,
+    /// The cells, with those of one config together.
+    pub cells: Vec<Cell>,
+}
+
+/// A kernel that the device can run, unless the call itself is refused.
+#[derive(Clone, Debug)]
+pub struct Choice {
+    /// The kernel.
+    pub kernel: Kernel,
+    /// How to load it.
+    pub form: Form,
+    /// Whether it comes from `otherwise`.
+    pub fallback: bool,
+    /// Its position among [`Dispatch::choices`].
+    pub index: usize,
+    facts: Facts,
+    pending: Vec<Rule>,
+}
+
+impl Choice {
+    /// The user's guards that the facts of a call leave open, each with the conditions that are.
+    pub fn open_guards(&self, call: impl Fn(&Kernel, &mut Facts)) -> Vec<(String, Refusal)> {
+        let facts = self.facts_of(call);
+        (self.pending.iter())
+            .filter(|rule| !rule.is_built_in() && rule.applies(&facts).is_none())
+            .map(|rule| (list(rule.open_conditions(&facts)), rule.refusal(&facts)))
+            .collect()
+    }
+
+    fn facts_of(&self, call: impl Fn(&Kernel, &mut Facts)) -> Facts {
+        let mut facts = self.facts;
+        call(&self.kernel, &mut facts);
+        facts
+    }
+
+    fn refusing<'a>(&'a self, facts: &'a Facts) -> impl Iterator<Item = &'a Rule> {
+        self.pending.iter().filter(|rule| rule.applies(facts) == Some(true))
+    }
+}
+
+/// A candidate that does not serve, and why.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rejection {
+    /// The candidate.
+    pub config: Config,
+    /// The entry of the architecture list that it belongs to.
+    pub arch: Arch,
+    /// Every reason.
+    pub refusals: Vec<Refusal>,
+    /// Whether that entry is for this device at all.
+    pub for_device: bool,
+}
+
+impl Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} for {}: {}", self.config, self.arch, Refusal::join(&self.refusals))
+    }
+}
+
+/// Why no kernel serves a device or a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NoKernel {
+    /// Whether building more would help, as opposed to a rule standing in the way.
+    pub not_built: bool,
+    /// One line on what was wanted.
+    pub headline: String,
+    /// Every candidate.
+    pub rejections: Vec<Rejection>,
+}
+
+impl Display for NoKernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.headline)?;
+        self.rejections.iter().try_for_each(|rejection| write!(f, "\n  {rejection}"))
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Try(Arch, Box<Choice>),
+    Rejected(Rejection),
+}
+
+/// The candidates for one config, best first.
+#[derive(Clone, Debug)]
+struct Route {
+    config: Config,
+    steps: Vec<Step>,
+}
+
+impl Route {
+    fn choices(&self) -> impl Iterator<Item = &Choice> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Try(_, choice) => Some(&**choice),
+            Step::Rejected(_) => None,
+        })
+    }
+}
+
+/// A [`Table`] judged for one device. Only the rules about the call are left.
+#[derive(Clone, Debug)]
+pub struct Dispatch {
+    variant: String,
+    device: Sm,
+    routes: Vec<Route>,
+}
+
+impl Dispatch {
+    /// Judges every candidate on `device`. `known` holds what else is known of it, and of its driver.
+    pub fn new(table: &Table, device: Sm, known: Facts) -> Self {
+        let mut known = known.with_version(Quantity::Toolkit, table.toolkit);
+        known.device = Some(device);
+        let mut choices = 0;
+        let mut routes = Vec::new();
+        for row in table.cells.chunk_by(|a, b| a.config == b.config) {
+            let mut cells: Vec<&Cell> = row.iter().collect();
+            cells.sort_by_key(|cell| Reverse(cell.arch.rank_on(device)));
+            let mut steps = Vec::new();
+            for cell in cells {
+                for candidate in &cell.candidates {
+                    steps.push(
+                        match admit(cell, candidate, device, &known, &table.guards, choices) {
+                            Ok(choice) => {
+                                choices += 1;
+                                Step::Try(cell.arch, Box::new(choice))
+                            }
+                            Err(refusals) => Step::Rejected(Rejection {
+                                config: candidate.config,
+                                arch: cell.arch,
+                                refusals,
+                                for_device: cell.arch.rank_on(device).is_some(),
+                            }),
+                        },
+                    );
+                }
+            }
+            routes.push(Route { config: row[0].config, steps });
+        }
+        Self { variant: table.variant.clone(), device, routes }
+    }
+
+    /// Every kernel that a call might get.
+    pub fn choices(&self) -> impl Iterator<Item = &Choice> {
+        self.routes.iter().flat_map(Route::choices)
+    }
+
+    /// The configs that can be asked for.
+    pub fn configs(&self) -> impl Iterator<Item = &Config> {
+        self.routes.iter().map(|route| &route.config)
+    }
+
+    /// The best kernel among the configs that `wanted` accepts. `call` adds the facts of the call.
+    /// This does not allocate.
+    pub fn select(
+        &self,
+        wanted: impl Fn(&Config) -> bool,
+        call: impl Fn(&Kernel, &mut Facts),
+    ) -> Option<&Choice> {
+        (self.routes.iter().filter(|route| wanted(&route.config)).flat_map(Route::choices))
+            .find(|choice| choice.refusing(&choice.facts_of(&call)).next().is_none())
+    }
+
+    /// The candidates that [`Self::select`] passes over, up to its choice.
+    pub fn rejections(
+        &self,
+        wanted: impl Fn(&Config) -> bool,
+        call: impl Fn(&Kernel, &mut Facts),
+    ) -> Vec<Rejection> {
+        let steps = self.routes.iter().filter(|route| wanted(&route.config)).flat_map(|r| &r.steps);
+        let reject = |step: &Step| match step {
+            Step::Rejected(rejection) => Some(rejection.clone()),
+            Step::Try(arch, choice) => {
+                let facts = choice.facts_of(&call);
+                let refusals: Vec<_> = choice.refusing(&facts).map(|r| r.refusal(&facts)).collect();
+                let config = choice.kernel.config;
+                (!refusals.is_empty()).then_some(Rejection {
+                    config,
+                    arch: *arch,
+                    refusals,
+                    for_device: true,
+                })
+            }
+        };
+        steps.map_while(reject).collect()
+    }
+
+    /// Says why [`Self::select`] found nothing.
+    pub fn no_kernel(
+        &self,
+        wanted: impl Fn(&Config) -> bool,
+        call: impl Fn(&Kernel, &mut Facts),
+    ) -> NoKernel {
+        let mut rejections = self.rejections(&wanted, call);
+        let mut not_built = rejections.iter().all(|rejection| !rejection.for_device);
+        if not_built && let Some(hopeless) = self.refused_even_if_built(&rejections) {
+            // Advice to add the architecture would be false.
+            rejections = hopeless;
+            not_built = false;
+        }
+        let (variant, device) = (quote(&self.variant), self.device);
+        let headline = match not_built {
+            true => format!("{variant} was not built for {device}:"),
+            false => format!("no kernel of {variant} can serve on {device}:"),
+        };
+        NoKernel { not_built, headline, rejections }
+    }
+
+    /// The refusals that every one of these candidates would meet if it were built for the device.
+    fn refused_even_if_built(&self, rejections: &[Rejection]) -> Option<Vec<Rejection>> {
+        // A GPU newer than the table can still be served through PTX.
+        if Architecture::of(self.device).is_none() && self.device > Architecture::ALL[0].sm {
+            return None;
+        }
+        let arch = Arch { target: Target::plain(self.device), ptx: false };
+        let judge_natively = |config: Config| {
+            let mut facts = Facts::default();
+            facts.settings = (&config).into();
+            let refusals = refusals_on_every_target(&[], facts, arch.target)?;
+            Some(Rejection { config, arch, refusals, for_device: true })
+        };
+        let configs = distinct(rejections.iter().map(|rejection| rejection.config));
+        configs
+            .into_iter()
+            .map(judge_natively)
+            .collect::<Option<Vec<_>>>()
+            .filter(|all| !all.is_empty())
+    }
+}
+
+/// Judges one candidate on the device.
+fn admit(
+    cell: &Cell,
+    candidate: &Candidate,
+    device: Sm,
+    known: &Facts,
+    guards: &[Rule],
+    index: usize,
+) -> Result<Choice, Vec<Refusal>> {
+    let kernel = match &candidate.outcome {
+        Outcome::Built(kernel) => *kernel,
+        Outcome::Refused(refusals) => return Err(refusals.clone()),
+    };
+    let form = if kernel.target.cubin_runs_on(device) { Form::Cubin } else { Form::Ptx };
+    let facts = known.with_kernel(&kernel).with(Quantity::HasPtx, cell.has_ptx(&kernel).into());
+    let pending = judge(guards, &facts)?.into_iter().cloned().collect();
+    Ok(Choice { kernel, form, fallback: candidate.fallback, index, facts, pending })
+}

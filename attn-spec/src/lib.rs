@@ -1,0 +1,30 @@
+//! What attn knows without touching a file or a GPU: architectures, kernel options, the rules that
+//! decide support, and the plan and dispatch that follow from them.
+//!
+//! This crate serves attn's other packages, which pin it exactly. Its stable part is what `attn`
+//! re-exports.
+
+mod arch;
+mod axes;
+mod config;
+pub mod cudnn;
+mod dispatch;
+mod kernel;
+mod manifest;
+pub mod params;
+mod plan;
+pub mod rules;
+pub mod text;
+mod variant;
+mod version;
+
+pub use arch::{Arch, ArchList, Architecture, Capability, Presence, Sm, Suffix, Target};
+pub use axes::{Accum, Dtype, Family, HeadDim, Layout, Mask, Quant, Softmax};
+pub use config::{Config, Key, Settings, Value};
+pub use dispatch::{Choice, Dispatch, NoKernel, Rejection, Table};
+pub use kernel::{Kernel, Tile};
+pub use manifest::{Artifact, Form, Manifest, Resources, images};
+pub use plan::{Candidate, Cell, Outcome, Plan, Skipped, Status};
+pub use text::ParseError;
+pub use variant::{Variant, Variants};
+pub use version::Version;

@@ -1,0 +1,84 @@
+//! The record of a build, which the macro and `--catalogue` read.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Cell, Plan};
+
+/// The contents of `manifest.json`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The version of this format.
+    pub version: u32,
+    /// The verdicts.
+    pub plan: Plan,
+    /// What was compiled, by kernel name.
+    pub artifacts: BTreeMap<String, Artifact>,
+    /// Why nothing was compiled, where no toolkit was found. The plan then assumes the pinned one,
+    /// so that code can still be checked and documented.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub missing_toolkit: Option<String>,
+}
+
+impl Manifest {
+    /// The format that this release writes.
+    pub const VERSION: u32 = 1;
+    /// The file's name in a catalogue.
+    pub const FILE: &str = "manifest.json";
+    /// The variable through which a build script tells the macro where its catalogue is.
+    pub const DIRECTORY_VARIABLE: &str = "ATTN_CATALOGUE_DIR";
+}
+
+/// One compiled kernel.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Artifact {
+    /// The BLAKE3 hash of its cubin.
+    pub cubin_hash: String,
+    /// The BLAKE3 hash of its PTX.
+    pub ptx_hash: String,
+    /// What it takes.
+    pub resources: Resources,
+}
+
+/// What ptxas reports of a kernel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resources {
+    /// Registers in a thread.
+    pub registers: u32,
+    /// Bytes that a thread stores to local memory for want of registers.
+    pub spilled_bytes: u32,
+    /// Bytes of machine code.
+    pub code_bytes: u32,
+}
+
+/// Which of a kernel's images a device loads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Form {
+    /// Machine code.
+    Cubin,
+    /// PTX, for the driver to compile.
+    Ptx,
+}
+
+impl Form {
+    /// Where a build script leaves this image of the kernel called `name`, for the macro to embed.
+    pub fn packed_file(self, name: &str) -> String {
+        match self {
+            Self::Cubin => format!("{name}.cubin.zlib"),
+            Self::Ptx => format!("{name}.ptx.zlib"),
+        }
+    }
+}
+
+/// The images that a program needs to serve `cells`, each with its kernel's name.
+pub fn images(cells: &[Cell]) -> BTreeSet<(String, Form)> {
+    let mut images = BTreeSet::new();
+    for cell in cells {
+        for kernel in cell.kernels() {
+            images.insert((kernel.name(), Form::Cubin));
+            images.extend(cell.has_ptx(kernel).then(|| (kernel.name(), Form::Ptx)));
+        }
+    }
+    images
+}

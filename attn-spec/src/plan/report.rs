@@ -1,0 +1,92 @@
+//! What a plan has to tell the user.
+
+use super::{Cell, Plan, Status};
+use crate::rules::Refusal;
+use crate::text::{list, quote};
+
+impl Cell {
+    /// Why it is refused or replaced; empty if it is built as asked.
+    pub fn reason(&self) -> String {
+        let mut reason = Refusal::join(self.refusals());
+        if self.status() == Status::Refused {
+            let mut fallbacks = self.candidates.iter().filter(|c| c.fallback).peekable();
+            while let Some(candidate) = fallbacks.next() {
+                let overrides = self.overrides(&candidate.config);
+                // Under `auto`, the last family speaks for all.
+                if fallbacks.peek().is_none_or(|next| self.overrides(&next.config) != overrides) {
+                    let refusals = Refusal::join(candidate.refusals());
+                    reason += &format!(". With {overrides}, {refusals}");
+                }
+            }
+        }
+        reason
+    }
+
+    fn warning(&self) -> Option<String> {
+        let built = self.first_built();
+        match self.status() {
+            Status::Built => None,
+            Status::Fallback => {
+                Some(format!("falls back to {}: {}", self.overrides(&built?.config), self.reason()))
+            }
+            Status::Refused => Some(format!("is refused: {}", self.reason())),
+        }
+    }
+}
+
+impl Plan {
+    /// One line for each skipped architecture, and for each kernel that is refused or replaced.
+    pub fn warnings(&self) -> Vec<String> {
+        self.lines(|_| true)
+    }
+
+    /// Why the build must fail, if it must.
+    pub fn failure(&self, strict: bool) -> Option<String> {
+        let problems = || self.lines(|cell| cell.status() == Status::Refused);
+        let (headline, mut lines) = if self.cells.iter().all(|c| c.status() == Status::Refused) {
+            ("nothing can be built", problems())
+        } else if strict {
+            Some(("strict is set, and not everything can be built", problems()))
+                .filter(|(_, lines)| !lines.is_empty())?
+        } else {
+            return None;
+        };
+        if lines.is_empty() {
+            lines.push(format!("no variant's `archs` includes any of {}", list(&self.archs)));
+        }
+        const MOST_LINES: usize = 20;
+        if lines.len() > MOST_LINES {
+            let more = format!("and {} more", lines.len() - MOST_LINES);
+            lines.splice(MOST_LINES.., [more]);
+        }
+        Some(format!("{headline}:\n  {}", lines.join("\n  ")))
+    }
+
+    fn lines(&self, include: impl Fn(&Cell) -> bool) -> Vec<String> {
+        let mut lines: Vec<String> = (self.skipped.iter())
+            .map(|skipped| {
+                format!("{} is skipped: {}", skipped.arch, Refusal::join(&skipped.refusals))
+            })
+            .collect();
+        for row in self.rows() {
+            let warned: Vec<(&Cell, String)> = (row.iter().filter(|cell| include(cell)))
+                .filter_map(|cell| Some((cell, cell.warning()?)))
+                .collect();
+            for same in warned.chunk_by(|a, b| a.1 == b.1) {
+                let (cell, warning) = &same[0];
+                let archs = list(same.iter().map(|(cell, _)| cell.arch));
+                lines.push(format!(
+                    "{} ({}) on {archs} {warning}",
+                    quote(&cell.variant),
+                    cell.config
+                ));
+            }
+        }
+        lines
+    }
+
+    /// The cells, in runs that differ only in architecture.
+    pub fn rows(&self) -> impl Iterator<Item = &[Cell]> {
+        self.cells.chunk_by(|a, b| a.config == b.config && a.variant == b.variant)
+    }
+}

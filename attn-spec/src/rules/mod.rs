@@ -1,0 +1,151 @@
+//! The rules that decide support, and their one evaluator.
+//!
+//! A rule refuses whatever meets all of its conditions. The evaluator takes the facts known so far:
+//! the build knows the kernel, the target and the toolkit, and dispatch adds the device, the driver
+//! and the call.
+
+mod condition;
+mod facts;
+mod range;
+mod table;
+
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+
+pub use condition::Condition;
+pub use facts::{Facts, Quantity};
+pub use range::Range;
+pub use table::{BuiltIn, built_in};
+pub(crate) use table::{between, is, rule};
+
+use crate::text::distinct;
+use crate::{Key, Target};
+
+/// Something that must not be built or launched, with why and what to do.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rule {
+    /// A stable name.
+    pub id: String,
+    /// The rule applies where all of these hold.
+    pub when: Vec<Condition>,
+    /// Why it refuses.
+    pub reason: String,
+    /// What to do about it.
+    pub remedy: String,
+}
+
+impl Rule {
+    /// Whether the rule applies, or `None` if that depends on facts not yet known.
+    pub fn applies(&self, facts: &Facts) -> Option<bool> {
+        let mut all = Some(true);
+        for condition in &self.when {
+            match condition.holds(facts) {
+                Some(false) => return Some(false),
+                None => all = None,
+                Some(true) => {}
+            }
+        }
+        all
+    }
+
+    /// The conditions that `facts` leave open.
+    pub fn open_conditions(&self, facts: &Facts) -> impl Iterator<Item = &Condition> {
+        self.when.iter().filter(|condition| condition.holds(facts).is_none())
+    }
+
+    /// Whether one of its conditions is about `key`.
+    pub fn tests(&self, key: Key) -> bool {
+        use Condition::{Differ, Is, IsNot};
+        self.when
+            .iter()
+            .any(|test| matches!(test, Is(k, _) | IsNot(k, _) | Differ(k, _) if *k == key))
+    }
+
+    /// Whether this is one of attn's own rules, and not a user's guard.
+    pub fn is_built_in(&self) -> bool {
+        built_in().iter().any(|entry| entry.rule.id == self.id)
+    }
+
+    /// What the rule says about `facts`. A guard's texts are the user's, and pass unchanged.
+    pub fn refusal(&self, facts: &Facts) -> Refusal {
+        let built_in = self.is_built_in();
+        let fill = |text: &String| if built_in { facts.fill(text) } else { text.clone() };
+        Refusal { rule: self.id.clone(), reason: fill(&self.reason), remedy: fill(&self.remedy) }
+    }
+}
+
+/// A rule's answer in one case.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Refusal {
+    /// The rule's id.
+    pub rule: String,
+    /// Why.
+    pub reason: String,
+    /// What to do.
+    pub remedy: String,
+}
+
+impl Refusal {
+    /// Several refusals on one line.
+    pub fn join<'a>(refusals: impl IntoIterator<Item = &'a Self>) -> String {
+        distinct(refusals).iter().map(ToString::to_string).collect::<Vec<_>>().join(". Also, ")
+    }
+}
+
+impl Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; remedy: {} [{}]", self.reason, self.remedy, self.rule)
+    }
+}
+
+/// What a set of rules says about some facts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict<'a> {
+    /// No rule applies, whatever else turns out to be true.
+    Allowed,
+    /// None applies yet, and these may.
+    Undecided(Vec<&'a Rule>),
+    /// These apply.
+    Refused(Vec<&'a Rule>),
+}
+
+/// Judges `facts` by `rules`.
+pub fn evaluate<'a>(rules: impl IntoIterator<Item = &'a Rule>, facts: &Facts) -> Verdict<'a> {
+    let (mut refusing, mut pending) = (Vec::new(), Vec::new());
+    for rule in rules {
+        match rule.applies(facts) {
+            Some(true) => refusing.push(rule),
+            None => pending.push(rule),
+            Some(false) => {}
+        }
+    }
+    match (refusing.is_empty(), pending.is_empty()) {
+        (false, _) => Verdict::Refused(refusing),
+        (true, false) => Verdict::Undecided(pending),
+        (true, true) => Verdict::Allowed,
+    }
+}
+
+/// Judges `facts` by attn's rules and the user's `guards`: the rules that are still open, or else
+/// the refusals.
+pub fn judge<'a>(guards: &'a [Rule], facts: &Facts) -> Result<Vec<&'a Rule>, Vec<Refusal>> {
+    match evaluate(built_in().iter().map(|entry| &entry.rule).chain(guards), facts) {
+        Verdict::Allowed => Ok(Vec::new()),
+        Verdict::Undecided(pending) => Ok(pending),
+        Verdict::Refused(rules) => Err(rules.iter().map(|rule| rule.refusal(facts)).collect()),
+    }
+}
+
+/// The fewest refusals that `facts` meet on `target` or a narrower one, unless one of them allows it.
+pub(crate) fn refusals_on_every_target(
+    guards: &[Rule],
+    mut facts: Facts,
+    target: Target,
+) -> Option<Vec<Refusal>> {
+    let on_each = target.with_narrower().map(|target| {
+        facts.target = Some(target);
+        judge(guards, &facts).err()
+    });
+    on_each.collect::<Option<Vec<_>>>()?.into_iter().min_by_key(Vec::len)
+}

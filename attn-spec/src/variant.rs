@@ -1,0 +1,62 @@
+//! What a `variants.yaml` asks for.
+
+use crate::rules::Rule;
+use crate::{ArchList, Config, Key, Settings, Sm, Value};
+
+/// A whole `variants.yaml`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Variants {
+    /// The architectures to build for, unless the environment says otherwise.
+    pub archs: ArchList,
+    /// Whether a skipped architecture or a refused cell fails the build.
+    pub strict: bool,
+    /// The named groups of kernels.
+    pub variants: Vec<Variant>,
+    /// The user's own rules.
+    pub guards: Vec<Rule>,
+}
+
+/// A named group of kernels: every combination of the listed values.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Variant {
+    /// What annotations call it.
+    pub name: String,
+    /// The keys that were given, each with its values.
+    pub axes: Vec<(Key, Vec<Value>)>,
+    /// The only architectures that it is for, if it is not for all.
+    pub archs: Option<Vec<Sm>>,
+    /// Overrides to try, in order, where a kernel is refused.
+    pub otherwise: Vec<Settings>,
+}
+
+impl Variant {
+    /// How many kernels it stands for on one architecture, without listing them.
+    pub fn count(&self) -> usize {
+        self.axes.iter().fold(1, |count, (_, values)| count.saturating_mul(values.len()))
+    }
+
+    /// Every combination, in an order that does not depend on the order of the file.
+    pub fn configs(&self) -> Vec<Config> {
+        let mut combinations = vec![Settings::default()];
+        for (key, values) in &self.axes {
+            let extend = |settings: Settings| {
+                values.iter().map(move |&value| {
+                    let mut settings = settings;
+                    settings.set(*key, value);
+                    settings
+                })
+            };
+            combinations = combinations.into_iter().flat_map(extend).collect();
+        }
+        let mut configs: Vec<Config> = combinations.iter().filter_map(Settings::complete).collect();
+        configs.sort();
+        configs.dedup();
+        configs
+    }
+
+    /// Whether it is wanted on `sm`.
+    pub fn is_for(&self, sm: Sm) -> bool {
+        let is_same = |other: &Sm| other.current_name() == sm.current_name();
+        self.archs.as_ref().is_none_or(|archs| archs.iter().any(is_same))
+    }
+}

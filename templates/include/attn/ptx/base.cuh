@@ -1,0 +1,47 @@
+// Scalar types and the few macros that every other header uses.
+#pragma once
+
+#define ATTN_DEVICE __device__ __forceinline__
+#define ATTN_UNROLL _Pragma("unroll")
+#define ATTN_NO_UNROLL _Pragma("unroll 1")
+
+namespace attn {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i32 = int;
+using i64 = long long;
+
+// Elements are only ever moved, or handed to the tensor cores in pairs, so they need no arithmetic.
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+
+template <class A, class B> inline constexpr bool kSame = false;
+template <class A> inline constexpr bool kSame<A, A> = true;
+
+inline constexpr int kWarpSize = 32;
+
+// Sixteen bytes: the widest access, and the unit that copies and swizzles work in.
+struct alignas(16) Chunk {
+  u32 word[4];
+};
+
+// Hides how `value` was computed. The compiler then keeps it in a register, where it would
+// otherwise save that register by rebuilding the value inside a loop.
+ATTN_DEVICE u32 pin(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+template <class T> ATTN_DEVICE T* pin(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+}  // namespace attn

@@ -1,0 +1,51 @@
+// Shared and global accesses. Shared memory is named by its 32-bit address throughout.
+#pragma once
+
+#include <attn/ptx/base.cuh>
+
+namespace attn::ptx {
+
+// Swizzles act on address bits up to the tenth, hence the alignment.
+ATTN_DEVICE u32 dynamic_shared_base() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return static_cast<u32>(__cvta_generic_to_shared(dynamic_shared));
+}
+
+ATTN_DEVICE void store_shared(u32 address, u32 value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+ATTN_DEVICE Chunk load_shared_chunk(u32 address) {
+  Chunk c;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(c.word[0]), "=r"(c.word[1]), "=r"(c.word[2]), "=r"(c.word[3])
+               : "r"(address)
+               : "memory");
+  return c;
+}
+
+ATTN_DEVICE void store_global(u8* address, const Chunk& c) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(c.word[0]),
+               "r"(c.word[1]), "r"(c.word[2]), "r"(c.word[3])
+               : "memory");
+}
+
+// Starts copying one chunk from global to shared memory, past the L1 cache.
+ATTN_DEVICE void copy_async(u32 to, const u8* from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
+               : "memory");
+}
+
+// As `copy_async`, but unless `valid` it reads nothing and writes zeros.
+ATTN_DEVICE void copy_async_or_zero(u32 to, const u8* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+ATTN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for the calling thread's own copies. Other threads see them after a barrier.
+ATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+
+}  // namespace attn::ptx
