@@ -1,0 +1,101 @@
+//! Runs CUDA programs without a GPU.
+//!
+//! A [`Simulation`] starts a program so that it finds a stand-in `libcuda`. The stand-in accepts or
+//! refuses code and launches as the chosen GPU would, interprets the PTX, and reports out-of-bounds
+//! accesses, uninitialised shared memory, races, early use of async copies and deadlocks. It shows
+//! that results are right. It says nothing about time, nor about what ptxas makes of the PTX.
+//!
+//! This crate serves the `attn` command and attn's tests. The stable interface is `attn sim`.
+
+#[path = "../stand-in/gpu.rs"]
+mod gpu;
+#[path = "../stand-in/protocol.rs"]
+mod protocol;
+mod stats;
+pub mod testing;
+
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, io};
+
+use tempfile::TempDir;
+
+pub use gpu::Gpu;
+pub use stats::{KernelStats, Stats};
+
+const STAND_IN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/stand-in"));
+
+/// Whether a device of this name is a simulated one.
+pub fn is_simulated(device_name: &str) -> bool {
+    device_name.ends_with(protocol::NAME_SUFFIX)
+}
+
+/// The machine to simulate.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    /// Its GPUs, by ordinal.
+    pub gpus: Vec<Gpu>,
+    /// The CUDA version that its driver supports, as major and minor.
+    pub driver: (u16, u16),
+    /// Draws the order in which blocks and warps run, which is otherwise ascending.
+    pub seed: Option<u64>,
+}
+
+/// An unpacked stand-in, and the counts of what has run on it.
+#[derive(Debug)]
+pub struct Simulation {
+    machine: Machine,
+    folder: TempDir,
+}
+
+impl Simulation {
+    /// Unpacks the stand-in into a folder that lasts as long as this value.
+    pub fn new(machine: Machine) -> io::Result<Self> {
+        let folder = tempfile::Builder::new()
+            .prefix("attn-sim-")
+            .tempdir_in(std::path::absolute(env::temp_dir())?)?;
+        let library = folder.path().join(if cfg!(windows) {
+            "nvcuda.dll".into()
+        } else {
+            format!("{DLL_PREFIX}cuda{DLL_SUFFIX}")
+        });
+        fs::write(&library, STAND_IN)?;
+        // One file under both names, so that a process never loads two drivers.
+        #[cfg(unix)]
+        std::os::unix::fs::symlink(&library, folder.path().join("libcuda.so.1"))?;
+        let simulation = Self { machine, folder };
+        fs::write(simulation.records(), "")?;
+        Ok(simulation)
+    }
+
+    fn records(&self) -> PathBuf {
+        self.folder.path().join("records")
+    }
+
+    /// Makes `command`, and whatever it starts, use the simulated machine.
+    pub fn apply<'c>(&self, command: &'c mut Command) -> io::Result<&'c mut Command> {
+        let variable = match env::consts::OS {
+            "windows" => "PATH",
+            "macos" => "DYLD_LIBRARY_PATH",
+            _ => "LD_LIBRARY_PATH",
+        };
+        let inherited = env::var_os(variable).unwrap_or_default();
+        let others = env::split_paths(&inherited).filter(|path| path != Path::new(""));
+        let search_path =
+            env::join_paths([self.folder.path().to_owned()].into_iter().chain(others))
+                .map_err(io::Error::other)?;
+        let Machine { gpus, driver: (major, minor), seed } = &self.machine;
+        Ok(command
+            .env(variable, search_path)
+            .env(protocol::GPUS, gpus.iter().map(Gpu::to_string).collect::<Vec<_>>().join(","))
+            .env(protocol::DRIVER, (u32::from(*major) * 1000 + u32::from(*minor) * 10).to_string())
+            .env(protocol::SEED, seed.map(|seed| seed.to_string()).unwrap_or_default())
+            .env(protocol::RECORDS, self.records()))
+    }
+
+    /// The counts of every process so far.
+    pub fn stats(&self) -> io::Result<Stats> {
+        Ok(Stats::from_records(&fs::read_to_string(self.records())?))
+    }
+}

@@ -1,0 +1,181 @@
+//! Allocating, copying and filling device memory.
+
+use std::sync::Arc;
+
+use super::pointer::{In, Out};
+use super::stream::LEGACY;
+use super::{Driver, Handle, Result, Status};
+use crate::machine::Allocation;
+
+/// Unmapped addresses between allocations, so that an overrun never lands in a neighbour.
+const GAP: u64 = 1 << 26;
+const COPY_PIECE: u64 = 1 << 20;
+
+impl Driver {
+    pub(super) fn allocate(&mut self, context: Handle, bytes: u64) -> Result<Arc<Allocation>> {
+        let base = (self.address_end + GAP).next_multiple_of(1024);
+        let owner = self.context(context)?;
+        if bytes > owner.gpu.memory_bytes() - owner.memory.total_bytes() {
+            return Err(Status::OutOfMemory.into());
+        }
+        let allocation = Arc::new(Allocation::new(base, bytes));
+        owner.memory.push(allocation.clone());
+        self.address_end = base + bytes;
+        Ok(allocation)
+    }
+
+    /// The allocation that holds these bytes. Copies, unlike kernels, can reach every context.
+    fn reach(&self, address: u64, bytes: u64) -> Result<Arc<Allocation>> {
+        let mut answers: Vec<_> =
+            self.contexts.values().map(|context| context.memory.find(address, bytes)).collect();
+        answers.sort_by_key(std::result::Result::is_err);
+        let answer = answers.into_iter().next().ok_or(Status::InvalidContext)?;
+        answer.cloned().map_err(|miss| Status::InvalidValue.because(format!("it touches {miss}")))
+    }
+
+    /// Enqueues `work` on the allocation that holds these bytes, if there are any.
+    fn write_later(
+        &mut self,
+        stream: Handle,
+        address: u64,
+        bytes: u64,
+        work: impl FnOnce(&Allocation) + Send + 'static,
+    ) -> Result {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let allocation = self.reach(address, bytes)?;
+        let job = move |_: &mut _| {
+            work(&allocation);
+            Ok(())
+        };
+        self.enqueue(stream, None, Box::new(job)).map(drop)
+    }
+
+    fn upload(&mut self, to: u64, from: In<u8>, bytes: usize, stream: Handle) -> Result {
+        let data = from.to_vec(bytes)?;
+        self.write_later(stream, to, bytes as u64, move |allocation| allocation.write(to, &data))
+    }
+
+    /// Waits for the stream, as a copy into pageable memory does.
+    fn download(&mut self, to: Out<u8>, from: u64, bytes: usize, stream: Handle) -> Result {
+        self.synchronise(stream)?;
+        if bytes == 0 {
+            return Ok(());
+        }
+        let allocation = self.reach(from, bytes as u64)?;
+        let mut data = vec![0; bytes];
+        allocation.read(from, &mut data);
+        to.set_all(&data)
+    }
+
+    fn copy(&mut self, to: u64, from: u64, bytes: u64, stream: Handle) -> Result {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let source = self.reach(from, bytes)?;
+        self.write_later(stream, to, bytes, move |target| {
+            for offset in (0..bytes).step_by(COPY_PIECE as usize) {
+                let mut piece = vec![0; COPY_PIECE.min(bytes - offset) as usize];
+                source.read(from + offset, &mut piece);
+                target.write(to + offset, &piece);
+            }
+        })
+    }
+
+    fn fill<const N: usize>(
+        &mut self,
+        to: u64,
+        pattern: [u8; N],
+        count: u64,
+        stream: Handle,
+    ) -> Result {
+        let bytes = count
+            .checked_mul(N as u64)
+            .filter(|_| to.is_multiple_of(N as u64))
+            .ok_or(Status::InvalidValue)?;
+        self.write_later(stream, to, bytes, move |allocation| allocation.fill(to, bytes, &pattern))
+    }
+
+    /// The context that owns the allocation at `address`.
+    fn owner(&self, address: u64) -> Result<Handle> {
+        let owns = |context: &super::Context| {
+            context.memory.find(address, 0).is_ok_and(|allocation| allocation.base == address)
+        };
+        let found =
+            self.contexts.iter().find(|(_, context)| owns(context)).map(|(&handle, _)| handle);
+        found.ok_or_else(|| {
+            Status::InvalidValue.because(format!("{address:#x} is not the start of an allocation"))
+        })
+    }
+
+    fn allocate_host(&mut self, result: Out<*mut u8>, bytes: usize) -> Result {
+        let mut memory = Vec::new();
+        memory.try_reserve_exact(bytes.saturating_add(256)).map_err(|_| Status::OutOfMemory)?;
+        memory.resize(bytes + 256, 0);
+        let pointer = memory.as_mut_ptr().map_addr(|address| address.next_multiple_of(256));
+        self.host_memory.insert(pointer.addr(), memory);
+        result.set(pointer)
+    }
+}
+
+api! {
+    fn cuMemAlloc_v2(result: Out<u64>, bytes: u64) |driver| {
+        let context = driver.current()?;
+        if bytes == 0 { Err(Status::InvalidValue.into()) } else { result.set(driver.allocate(context, bytes)?.base) }
+    };
+    fn cuMemAllocAsync(result: Out<u64>, bytes: u64, stream: Handle) |driver| {
+        let context = driver.stream_context(stream)?;
+        if bytes == 0 {
+            return result.set(0);
+        }
+        // Frees that are still queued may make the room.
+        let allocation = driver.allocate(context, bytes).or_else(|_| {
+            driver.run_all(context);
+            driver.allocate(context, bytes)
+        });
+        result.set(allocation?.base)
+    };
+    fn cuMemFree_v2(address: u64) |driver| {
+        if address == 0 {
+            return Ok(());
+        }
+        let context = driver.owner(address)?;
+        driver.run_all(context);
+        driver.context(context)?.memory.remove(address);
+        driver.check(context)
+    };
+    fn cuMemFreeAsync(address: u64, stream: Handle) |driver| {
+        if address == 0 {
+            return Ok(());
+        }
+        driver.owner(address)?;
+        driver.enqueue(stream, None, Box::new(move |context| context.memory.remove(address).map(drop).ok_or(Status::InvalidValue))).map(drop)
+    };
+    fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) |driver| {
+        let context = driver.current()?;
+        let context = driver.context(context)?;
+        free.set(context.gpu.memory_bytes() - context.memory.total_bytes()).and(total.set(context.gpu.memory_bytes()))
+    };
+    fn cuMemHostAlloc(result: Out<*mut u8>, bytes: usize, _flags: u32) |driver| driver.allocate_host(result, bytes);
+    fn cuMemAllocHost_v2(result: Out<*mut u8>, bytes: usize) |driver| driver.allocate_host(result, bytes);
+    fn cuMemFreeHost(address: usize) |driver| Ok(driver.host_memory.remove(&address).map(drop).ok_or(Status::InvalidValue)?);
+
+    fn cuMemcpyHtoD_v2(to: u64, from: In<u8>, bytes: usize) |driver| {
+        driver.upload(to, from, bytes, LEGACY).and_then(|()| driver.synchronise(LEGACY)).map(drop)
+    };
+    fn cuMemcpyHtoDAsync_v2(to: u64, from: In<u8>, bytes: usize, stream: Handle) |driver| driver.upload(to, from, bytes, stream);
+    fn cuMemcpyDtoH_v2(to: Out<u8>, from: u64, bytes: usize) |driver| driver.download(to, from, bytes, LEGACY);
+    fn cuMemcpyDtoHAsync_v2(to: Out<u8>, from: u64, bytes: usize, stream: Handle) |driver| driver.download(to, from, bytes, stream);
+    fn cuMemcpyDtoD_v2(to: u64, from: u64, bytes: u64) |driver| driver.copy(to, from, bytes, LEGACY);
+    fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: u64, stream: Handle) |driver| driver.copy(to, from, bytes, stream);
+    fn cuMemcpyPeerAsync(to: u64, _to_context: Handle, from: u64, _from_context: Handle, bytes: u64, stream: Handle) |driver| {
+        driver.copy(to, from, bytes, stream)
+    };
+    fn cuMemsetD8_v2(to: u64, value: u8, count: u64) |driver| driver.fill(to, [value], count, LEGACY);
+    fn cuMemsetD16_v2(to: u64, value: u16, count: u64) |driver| driver.fill(to, value.to_le_bytes(), count, LEGACY);
+    fn cuMemsetD32_v2(to: u64, value: u32, count: u64) |driver| driver.fill(to, value.to_le_bytes(), count, LEGACY);
+    fn cuMemsetD8Async(to: u64, value: u8, count: u64, stream: Handle) |driver| driver.fill(to, [value], count, stream);
+    fn cuMemsetD16Async(to: u64, value: u16, count: u64, stream: Handle) |driver| driver.fill(to, value.to_le_bytes(), count, stream);
+    fn cuMemsetD32Async(to: u64, value: u32, count: u64, stream: Handle) |driver| driver.fill(to, value.to_le_bytes(), count, stream);
+}

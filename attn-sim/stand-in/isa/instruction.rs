@@ -1,0 +1,350 @@
+//! One instruction while it is decoded: its modifiers, its operands, and the common shapes of closure.
+
+use std::array::from_fn;
+
+use super::Result;
+use super::decoder::{Decoder, Symbol, literal};
+use super::types::{Type, ones};
+use crate::float::Rounding;
+use crate::machine::{Action, Fault, Lanes, Members, Predicate, Reg, Special, Step};
+use crate::ptx::{Instruction, Operand, Space};
+
+pub(super) const UNKNOWN: &str = "unknown instruction: the simulator does not implement it";
+
+/// A value that an instruction reads.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Source {
+    pub(super) reg: Reg,
+    ty: Type,
+    offset: u64,
+}
+
+impl Source {
+    /// Extended to 64 bits as its type demands. A packed type is read whole.
+    pub(super) fn read(&self, step: &Step) -> Lanes<u64> {
+        let mut values = step.registers.read(self.reg);
+        if self.offset != 0 {
+            values = values.map(|value| value.wrapping_add(self.offset));
+        }
+        match self.ty {
+            ty if ty.is_signed() && ty.count == 1 => values.map(|value| ty.extend(value)),
+            ty if ty.width() < self.reg.bits || self.offset != 0 => {
+                values.map(|value| value & ones(ty.width()))
+            }
+            _ => values,
+        }
+    }
+}
+
+/// Wraps a closure, which also tells the compiler its signature.
+pub(super) fn run(
+    f: impl Fn(&mut Step) -> std::result::Result<(), Fault> + Send + Sync + 'static,
+) -> Action {
+    Action::Run(Box::new(f))
+}
+
+/// As [`run`], for an instruction that `members` execute together.
+pub(super) fn together(
+    members: Members,
+    f: impl Fn(&mut Step) -> std::result::Result<(), Fault> + Send + Sync + 'static,
+) -> Action {
+    Action::Together(members, Box::new(f))
+}
+
+pub(super) struct Inst<'d, 'm> {
+    pub(super) decoder: &'d mut Decoder<'m>,
+    pub(super) opcode: &'m str,
+    modifiers: Vec<&'m str>,
+    pub(super) operands: &'m [Operand],
+}
+
+impl<'d, 'm> Inst<'d, 'm> {
+    pub(super) fn new(decoder: &'d mut Decoder<'m>, instruction: &'m Instruction) -> Self {
+        let mut parts = instruction.name.split('.');
+        Self {
+            decoder,
+            opcode: parts.next().unwrap_or_default(),
+            modifiers: parts.collect(),
+            operands: &instruction.operands,
+        }
+    }
+
+    pub(super) fn finish(&self) -> Result<()> {
+        self.modifiers
+            .first()
+            .map_or(Ok(()), |modifier| Err(format!("{UNKNOWN} with `.{modifier}`")))
+    }
+
+    pub(super) fn needs_sm(&self, sm: u32) -> Result<()> {
+        match self.decoder.module.target.sm {
+            target if target < sm => {
+                Err(format!("it needs sm_{sm} or later, and the module's target is sm_{target}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Consumes the first modifier that `read` makes something of.
+    pub(super) fn take_with<T>(&mut self, read: impl Fn(&'m str) -> Option<T>) -> Option<T> {
+        let (index, value) =
+            self.modifiers.iter().enumerate().find_map(|(index, m)| Some((index, read(m)?)))?;
+        self.modifiers.remove(index);
+        Some(value)
+    }
+
+    pub(super) fn take(&mut self, modifier: &str) -> bool {
+        self.take_any(&[modifier]).is_some()
+    }
+
+    pub(super) fn take_any(&mut self, choices: &[&str]) -> Option<&'m str> {
+        self.take_with(|modifier| choices.contains(&modifier).then_some(modifier))
+    }
+
+    pub(super) fn require(&mut self, choices: &[&str]) -> Result<&'m str> {
+        self.take_any(choices)
+            .ok_or_else(|| format!("{UNKNOWN} without one of .{}", choices.join(", .")))
+    }
+
+    pub(super) fn take_type(&mut self) -> Result<Type> {
+        self.take_with(Type::named).ok_or_else(|| format!("{UNKNOWN} with these types"))
+    }
+
+    pub(super) fn has_float_type(&self) -> bool {
+        self.modifiers
+            .iter()
+            .filter_map(|modifier| Type::named(modifier))
+            .any(|ty| ty.format().is_some())
+    }
+
+    pub(super) fn uses_carry(&self) -> bool {
+        self.opcode.ends_with('c') || self.modifiers.contains(&"cc")
+    }
+
+    /// `.rn` and its kin, followed by `suffix`.
+    pub(super) fn take_rounding(&mut self, suffix: &str) -> Option<Rounding> {
+        self.take_with(|modifier| match modifier.strip_suffix(suffix)? {
+            "rn" => Some(Rounding::NearestEven),
+            "rna" => Some(Rounding::NearestAway),
+            "rz" => Some(Rounding::Zero),
+            "rm" => Some(Rounding::Down),
+            "rp" => Some(Rounding::Up),
+            _ => None,
+        })
+    }
+
+    /// A block is a cluster of one, so the two shared spaces are the same.
+    pub(super) fn take_space(&mut self) -> Space {
+        let space = self.take_with(|modifier| match modifier {
+            "global" | "const" => Some(Space::Global),
+            "shared" | "shared::cta" | "shared::cluster" => Some(Space::Shared),
+            "local" => Some(Space::Local),
+            "param" | "param::entry" | "param::func" => Some(Space::Parameter),
+            _ => None,
+        });
+        space.unwrap_or(Space::Generic)
+    }
+
+    /// `.v2`, `.v4` or `.v8`, or else 1.
+    pub(super) fn take_vector(&mut self) -> usize {
+        self.take_with(|modifier| ["v2", "v4", "v8"].iter().position(|&v| v == modifier))
+            .map_or(1, |power| 2 << power)
+    }
+
+    /// Consumes the ordering and scope of a memory operation, and gives the ordering.
+    pub(super) fn take_ordering(&mut self) -> Option<&'m str> {
+        self.take_any(&["cta", "cluster", "gpu", "sys"]);
+        self.take_any(&["weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc"])
+    }
+
+    /// Consumes what only steers caches, with the policy operand that `.L2::cache_hint` adds.
+    pub(super) fn take_cache_hints(&mut self) {
+        if self.take("L2::cache_hint") {
+            self.operands = self.operands.split_last().map_or(&[], |(_, rest)| rest);
+        }
+        let operators = ["nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt"];
+        self.modifiers
+            .retain(|m| !(operators.contains(m) || m.starts_with("L1::") || m.starts_with("L2::")));
+    }
+
+    /// Notes that the kernel can touch shared memory `bytes` at a time.
+    pub(super) fn touches(&mut self, space: Space, bytes: usize) {
+        if matches!(space, Space::Shared | Space::Generic) {
+            self.decoder.program.shared_grain = self.decoder.program.shared_grain.min(bytes as u32);
+        }
+    }
+
+    pub(super) fn exactly<const N: usize>(&self) -> Result<&'m [Operand; N]> {
+        self.operands
+            .try_into()
+            .map_err(|_| format!("it takes {N} operands, and has {}", self.operands.len()))
+    }
+
+    pub(super) fn destination(&mut self, operand: &Operand) -> Result<Reg> {
+        match operand {
+            Operand::Name(name, 0) if name == "_" => return Ok(self.decoder.sink),
+            Operand::Name(name, 0) => {
+                if let Symbol::Register(reg) = self.decoder.lookup(name)? {
+                    return Ok(reg);
+                }
+            }
+            _ => {}
+        }
+        Err("a destination must be a register".into())
+    }
+
+    /// `d` or `d|p`; a missing `p` is the sink.
+    pub(super) fn destination_pair(&mut self, operand: &Operand) -> Result<[Reg; 2]> {
+        Ok(match members(operand) {
+            [first, second] => [self.destination(first)?, self.destination(second)?],
+            _ => [self.destination(operand)?, self.decoder.sink],
+        })
+    }
+
+    pub(super) fn destinations(&mut self, operand: &Operand, count: usize) -> Result<Vec<Reg>> {
+        counted(operand, count)?.iter().map(|member| self.destination(member)).collect()
+    }
+
+    pub(super) fn source(&mut self, operand: &Operand, ty: Type) -> Result<Source> {
+        let wide = ty.width() > 32;
+        let (reg, offset) = match (operand, literal(operand, ty)) {
+            (_, Some(bits)) => (self.decoder.constant(bits & ones(ty.width()), wide), 0),
+            (Operand::Name(name, offset), _) => match self.decoder.lookup(name)? {
+                Symbol::Register(reg) => (reg, *offset),
+                Symbol::Variable(_, address) => {
+                    (self.decoder.constant(address.wrapping_add_signed(*offset), wide), 0)
+                }
+                Symbol::DynamicShared => {
+                    (self.decoder.special(Special::DynamicSharedBase), *offset)
+                }
+                Symbol::Label(_) | Symbol::Targets(_) => {
+                    return Err(format!("`{name}` is a label, not a value"));
+                }
+            },
+            _ => return Err("expected a register or a number".into()),
+        };
+        Ok(Source { reg, ty, offset: offset as u64 })
+    }
+
+    /// A source that is read as 32 raw bits.
+    pub(super) fn word(&mut self, operand: &Operand, ty: Type) -> Result<Reg> {
+        Some(self.source(operand, ty)?)
+            .filter(|source| source.offset == 0)
+            .map(|source| source.reg)
+            .ok_or("expected a register or a number".into())
+    }
+
+    pub(super) fn sources(
+        &mut self,
+        operand: &Operand,
+        count: usize,
+        ty: Type,
+    ) -> Result<Vec<Source>> {
+        counted(operand, count)?.iter().map(|member| self.source(member, ty)).collect()
+    }
+
+    pub(super) fn words(&mut self, operand: &Operand, count: usize, ty: Type) -> Result<Vec<Reg>> {
+        counted(operand, count)?.iter().map(|member| self.word(member, ty)).collect()
+    }
+
+    pub(super) fn predicate(&mut self, operand: &Operand) -> Result<Predicate> {
+        Ok(match operand {
+            Operand::Not(name) => Predicate {
+                reg: self.word(&Operand::Name(name.clone(), 0), Type::PRED)?,
+                negated: true,
+            },
+            _ => Predicate { reg: self.word(operand, Type::PRED)?, negated: false },
+        })
+    }
+
+    /// An address, and its space. A variable decides that where the instruction leaves it open.
+    pub(super) fn address(&mut self, operand: &Operand, space: Space) -> Result<(Space, Source)> {
+        let Operand::Address(parts) = operand else {
+            return Err("expected an address in brackets".into());
+        };
+        let [base] = &parts[..] else { return Err("expected one address in the brackets".into()) };
+        let declared = match base {
+            Operand::Name(name, _) => match self.decoder.lookup(name)? {
+                Symbol::Variable(declared, _) => declared,
+                Symbol::DynamicShared => Space::Shared,
+                _ => space,
+            },
+            _ => space,
+        };
+        Ok((
+            if matches!(space, Space::Generic | Space::Parameter) { declared } else { space },
+            self.source(base, Type::U64)?,
+        ))
+    }
+
+    /// `d = f(a, b, ..)` in each lane, with sources of these types.
+    pub(super) fn compute<const N: usize>(
+        &mut self,
+        types: [Type; N],
+        f: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
+    ) -> Result<Action> {
+        let (result, sources) = self.signature(&types)?;
+        Ok(run(move |step| {
+            let values: [Lanes<u64>; N] = from_fn(|index| sources[index].read(step));
+            step.registers.write(
+                result,
+                &from_fn(|lane| f(from_fn(|index| values[index][lane]))),
+                step.mask,
+            );
+            Ok(())
+        }))
+    }
+
+    /// As [`Self::compute`] from f32 sources to 32 bits, in a form that the compiler can vectorise.
+    pub(super) fn compute_f32<const N: usize>(
+        &mut self,
+        f: impl Fn([f32; N]) -> u32 + Send + Sync + 'static,
+    ) -> Result<Action> {
+        let (result, sources) = self.signature(&[Type::F32; N])?;
+        Ok(run(move |step| {
+            let values: [&Lanes<u32>; N] =
+                from_fn(|index| step.registers.words(sources[index].reg));
+            let results = from_fn(|lane| f(from_fn(|index| f32::from_bits(values[index][lane]))));
+            step.registers.write_words(result, &results, step.mask);
+            Ok(())
+        }))
+    }
+
+    pub(super) fn signature(&mut self, types: &[Type]) -> Result<(Reg, Vec<Source>)> {
+        let Some((result, sources)) =
+            self.operands.split_first().filter(|(_, sources)| sources.len() == types.len())
+        else {
+            return Err(format!(
+                "it takes {} operands, and has {}",
+                types.len() + 1,
+                self.operands.len()
+            ));
+        };
+        let sources = sources
+            .iter()
+            .zip(types)
+            .map(|(operand, &ty)| self.source(operand, ty))
+            .collect::<Result<_>>()?;
+        Ok((self.destination(result)?, sources))
+    }
+}
+
+/// The operands in braces, or the operand itself.
+pub(super) fn members(operand: &Operand) -> &[Operand] {
+    match operand {
+        Operand::Group(members) => members,
+        single => std::slice::from_ref(single),
+    }
+}
+
+fn counted(operand: &Operand, count: usize) -> Result<&[Operand]> {
+    Some(members(operand))
+        .filter(|members| members.len() == count)
+        .ok_or_else(|| format!("expected a vector of {count}"))
+}
+
+pub(super) fn immediate(operand: &Operand) -> Result<u64> {
+    match *operand {
+        Operand::Integer(value @ 0..) => Ok(value as u64),
+        _ => Err("expected a constant".into()),
+    }
+}

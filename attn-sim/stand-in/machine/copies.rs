@@ -1,0 +1,80 @@
+//! `cp.async`. A copy reads its source and lands only at the wait that covers it, which is the
+//! latest that PTX allows; until then its destination may not be touched.
+
+use super::shared::Stamp;
+use super::{Access, Fault, Lanes, Step, lanes};
+
+/// One thread's copy.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AsyncCopy {
+    pub(crate) lane: usize,
+    pub(crate) to: u64,
+    pub(crate) from: u64,
+    pub(crate) bytes: usize,
+    /// How many of the bytes are read. The rest become zeros.
+    pub(crate) bytes_read: usize,
+}
+
+/// A warp's copies that have not landed.
+#[derive(Clone, Debug, Default)]
+pub(super) struct CopyQueue {
+    /// Each with the number of its group, and the line that started it.
+    pending: Vec<(AsyncCopy, u64, u32)>,
+    committed: Lanes<u64>,
+}
+
+impl Step<'_, '_> {
+    pub(crate) fn start_copy(&mut self, copy: AsyncCopy) -> Result<(), Fault> {
+        if copy.bytes_read > 0 {
+            self.allocation(copy.lane, copy.from, copy.bytes_read)?;
+        }
+        let stamp = self.stamp(copy.lane, Access::InFlight);
+        let block = &mut *self.block;
+        block.shared.claim(
+            &block.shared.span(copy.to, copy.bytes, copy.lane)?,
+            stamp,
+            false,
+            &block.clocks,
+        )?;
+        let queue = &mut block.copies[self.warp];
+        queue.pending.push((copy, queue.committed[copy.lane], self.line));
+        block.counts.bytes_read += copy.bytes_read as u64;
+        block.effects += 1;
+        Ok(())
+    }
+
+    pub(crate) fn commit_copies(&mut self) {
+        lanes(self.mask).for_each(|lane| self.block.copies[self.warp].committed[lane] += 1);
+    }
+
+    /// Lands the active lanes' committed groups, except for the newest `left` of them.
+    pub(crate) fn wait_for_copies(&mut self, left: u64) -> Result<(), Fault> {
+        let committed = self.block.copies[self.warp].committed;
+        self.land_copies(|lane, group| group.saturating_add(left) < committed[lane])
+    }
+
+    /// Lands all of the active lanes' copies, for an mbarrier to announce. Their own threads can then
+    /// see them without waiting on it, which is earlier than PTX promises.
+    pub(crate) fn land_all_copies(&mut self) -> Result<(), Fault> {
+        self.land_copies(|_, _| true)
+    }
+
+    fn land_copies(&mut self, is_due: impl Fn(usize, u64) -> bool) -> Result<(), Fault> {
+        let mut pending = std::mem::take(&mut self.block.copies[self.warp].pending);
+        let mask = self.mask;
+        for (copy, _, line) in pending.extract_if(.., |(copy, group, _)| {
+            mask >> copy.lane & 1 == 1 && is_due(copy.lane, *group)
+        }) {
+            let mut data = [0; 16];
+            if copy.bytes_read > 0 {
+                self.allocation(copy.lane, copy.from, copy.bytes_read)?
+                    .read(copy.from, &mut data[..copy.bytes_read]);
+            }
+            let stamp = Stamp { line, ..self.stamp(copy.lane, Access::Write) };
+            let span = self.block.shared.span(copy.to, copy.bytes, copy.lane)?;
+            self.block.shared.land(span, stamp).copy_from_slice(&data[..copy.bytes]);
+        }
+        self.block.copies[self.warp].pending = pending;
+        Ok(())
+    }
+}

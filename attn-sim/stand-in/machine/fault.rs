@@ -1,0 +1,73 @@
+//! What a kernel can do wrong, and how it is reported.
+
+use std::fmt::{self, Display};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FaultKind {
+    OutOfBounds,
+    Misaligned,
+    Uninitialised,
+    Race,
+    EarlyUse,
+    Deadlock,
+    /// An instruction was used in a way that the PTX manual leaves undefined.
+    Misuse,
+    Trap,
+}
+
+impl FaultKind {
+    pub(crate) fn at(self, lane: usize, detail: impl Into<String>) -> Fault {
+        Fault(Box::new((self, lane, detail.into())))
+    }
+}
+
+impl Display for FaultKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::OutOfBounds => "out-of-bounds access",
+            Self::Misaligned => "misaligned access",
+            Self::Uninitialised => "use of uninitialised shared memory",
+            Self::Race => "shared-memory race",
+            Self::EarlyUse => "use of an async copy before its wait",
+            Self::Deadlock => "deadlock",
+            Self::Misuse => "undefined use of an instruction",
+            Self::Trap => "trap",
+        })
+    }
+}
+
+/// A fault as an instruction sees it: its kind, the lane and the details. Boxed, since every
+/// instruction returns a `Result` of it.
+#[derive(Debug)]
+pub(crate) struct Fault(pub(super) Box<(FaultKind, usize, String)>);
+
+/// A fault with the place where it happened.
+#[derive(Clone, Debug)]
+pub(crate) struct Report {
+    pub(crate) kind: FaultKind,
+    pub(super) kernel: String,
+    pub(super) block: [u32; 3],
+    pub(super) thread: [u32; 3],
+    pub(super) line: u32,
+    pub(super) instruction: String,
+    pub(super) detail: String,
+}
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            kind,
+            kernel,
+            block: [bx, by, bz],
+            thread: [x, y, z],
+            line,
+            instruction,
+            detail,
+        } = self;
+        write!(
+            f,
+            "{kind} in kernel {kernel}, block ({bx}, {by}, {bz}), thread ({x}, {y}, {z}), PTX line {line}: \
+             {detail}\n    {instruction}"
+        )
+    }
+}

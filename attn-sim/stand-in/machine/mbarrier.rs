@@ -1,0 +1,125 @@
+//! mbarriers: barriers in shared memory that count arrivals and bytes, phase by phase.
+
+use super::clock::VectorClock;
+use super::{Access, Fault, FaultKind, Step};
+use crate::ptx::Space;
+
+const MAX_COUNT: u64 = (1 << 20) - 1;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Mbarrier {
+    pub(super) expected: u64,
+    pub(super) pending: u64,
+    /// Bytes that were announced and have not been delivered. Delivery may come first.
+    pub(super) bytes: i64,
+    /// How many phases have completed.
+    pub(super) phase: u64,
+    gathering: VectorClock,
+    completed: VectorClock,
+}
+
+impl Mbarrier {
+    fn complete_if_due(&mut self) {
+        if self.pending == 0 && self.bytes == 0 {
+            (self.phase, self.pending) = (self.phase + 1, self.expected);
+            self.completed = self.gathering;
+        }
+    }
+}
+
+impl Step<'_, '_> {
+    pub(crate) fn init_mbarrier(
+        &mut self,
+        lane: usize,
+        address: u64,
+        count: u64,
+    ) -> Result<(), Fault> {
+        if !(1..=MAX_COUNT).contains(&count) {
+            return Err(
+                FaultKind::Misuse.at(lane, format!("an mbarrier cannot expect {count} arrivals"))
+            );
+        }
+        self.store(Space::Shared, lane, address, &[0; 8], Access::Write)?;
+        self.block
+            .mbarriers
+            .insert(address, Mbarrier { expected: count, pending: count, ..Mbarrier::default() });
+        Ok(())
+    }
+
+    pub(crate) fn invalidate_mbarrier(&mut self, lane: usize, address: u64) -> Result<(), Fault> {
+        self.mbarrier(lane, address)?;
+        self.block.mbarriers.remove(&address);
+        Ok(())
+    }
+
+    /// Using an mbarrier reads it, so one whose initialisation is not ordered before is a race.
+    fn mbarrier(&mut self, lane: usize, address: u64) -> Result<&mut Mbarrier, Fault> {
+        self.load(Space::Shared, lane, address, &mut [0; 8], Access::StrongRead)?;
+        (self.block.mbarriers.get_mut(&address)).ok_or_else(|| {
+            FaultKind::Misuse.at(lane, format!("shared address {address:#x} holds no mbarrier"))
+        })
+    }
+
+    /// Announces bytes that copies will deliver, or with a negative count delivers them.
+    pub(crate) fn expect_bytes(
+        &mut self,
+        lane: usize,
+        address: u64,
+        bytes: i64,
+    ) -> Result<(), Fault> {
+        self.block.effects += 1;
+        let barrier = self.mbarrier(lane, address)?;
+        barrier.bytes += bytes;
+        if barrier.bytes.unsigned_abs() > MAX_COUNT {
+            return Err(FaultKind::Misuse
+                .at(lane, format!("an mbarrier cannot count {} bytes", barrier.bytes)));
+        }
+        barrier.complete_if_due();
+        Ok(())
+    }
+
+    /// Arrives `count` times, and gives the phase in which that happened. With `drop`, later phases
+    /// expect that many fewer.
+    pub(crate) fn arrive_at_mbarrier(
+        &mut self,
+        lane: usize,
+        address: u64,
+        count: u64,
+        drop: bool,
+    ) -> Result<u64, Fault> {
+        self.block.effects += 1;
+        let published = self.block.clocks.release(self.warp);
+        let barrier = self.mbarrier(lane, address)?;
+        let phase = barrier.phase;
+        barrier.pending = barrier.pending.checked_sub(count).ok_or_else(|| {
+            FaultKind::Misuse.at(
+                lane,
+                format!(
+                    "more arrivals than the {} that the mbarrier expects in a phase",
+                    barrier.expected
+                ),
+            )
+        })?;
+        barrier.expected -= if drop { count } else { 0 };
+        barrier.gathering.join(&published);
+        barrier.complete_if_due();
+        Ok(phase)
+    }
+
+    /// Whether the latest phase of this parity has completed. If so, what preceded it is now visible.
+    pub(crate) fn test_mbarrier(
+        &mut self,
+        lane: usize,
+        address: u64,
+        parity: u64,
+    ) -> Result<bool, Fault> {
+        let barrier = self.mbarrier(lane, address)?;
+        let (is_complete, published) = (barrier.phase % 2 != parity % 2, barrier.completed);
+        if is_complete {
+            self.block.clocks.acquire(self.warp, &published);
+        } else {
+            self.yield_turn();
+        }
+        Ok(is_complete)
+    }
+}

@@ -1,0 +1,26 @@
+//! The simulated device: memories, warps, blocks and grids, and the checks on them.
+
+mod barrier;
+mod block;
+mod clock;
+mod copies;
+mod fault;
+mod global;
+mod grid;
+mod mbarrier;
+mod program;
+mod random;
+mod registers;
+mod shared;
+mod step;
+mod warp;
+
+pub(crate) use barrier::Reduction;
+pub(crate) use copies::AsyncCopy;
+pub(crate) use fault::{Fault, FaultKind, Report};
+pub(crate) use global::{Allocation, GlobalMemory, little_endian};
+pub(crate) use grid::{Counts, Launch};
+pub(crate) use program::{Action, BarrierWait, Members, Op, Predicate, Program, Special};
+pub(crate) use registers::{Lanes, Reg, lanes};
+pub(crate) use shared::{Access, SHARED_BASE};
+pub(crate) use step::{Step, Window};
