@@ -1,0 +1,143 @@
+//! A build's results as a folder: sources, PTX, cubins and `manifest.json`.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use attn_spec::{Form, Manifest, Plan};
+use serde_json::Value;
+
+use crate::compiler::Compiled;
+use crate::files::write_whole;
+use crate::templates::Templates;
+use crate::{Error, Result};
+
+const CHECKSUM: &str = "checksum";
+
+/// A plan with the images of its kernels.
+#[derive(Debug)]
+pub struct Catalogue {
+    /// The plan, and what was made of it.
+    pub manifest: Manifest,
+    /// Cubin and PTX, by kernel name.
+    images: BTreeMap<String, (Vec<u8>, Vec<u8>)>,
+}
+
+impl Catalogue {
+    /// From a finished build.
+    pub fn new(plan: Plan, compiled: &BTreeMap<String, Compiled>) -> Self {
+        let artifacts =
+            compiled.iter().map(|(name, kernel)| (name.clone(), kernel.artifact())).collect();
+        let images = (compiled.iter())
+            .map(|(name, kernel)| {
+                (name.clone(), (kernel.cubin.clone(), kernel.ptx.clone().into_bytes()))
+            })
+            .collect();
+        Self {
+            manifest: Manifest {
+                version: Manifest::VERSION,
+                plan,
+                artifacts,
+                missing_toolkit: None,
+            },
+            images,
+        }
+    }
+
+    /// One image of the kernel called `name`.
+    pub fn image(&self, name: &str, form: Form) -> Option<&[u8]> {
+        self.images.get(name).map(|(cubin, ptx)| if form == Form::Cubin { &cubin[..] } else { ptx })
+    }
+
+    /// Reads what [`write`] wrote, and checks every part against its hash.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let manifest = read_manifest(&folder.join(Manifest::FILE))?;
+        let mut images = BTreeMap::new();
+        // Names come from the typed plan, so no text in the manifest becomes a path.
+        for name in manifest.plan.kernels().iter().map(|kernel| kernel.name()) {
+            let artifact = manifest.artifacts.get(&name);
+            let read = |extension: &str, hash: Option<&String>| {
+                let path = folder.join(format!("{name}.{extension}"));
+                let bytes = fs::read(&path).map_err(Error::unreadable(&path))?;
+                if hash != Some(&blake3::hash(&bytes).to_string()) {
+                    return Err(damaged(&path, "it does not match the manifest"));
+                }
+                Ok(bytes)
+            };
+            let pair = (
+                read("cubin", artifact.map(|a| &a.cubin_hash))?,
+                read("ptx", artifact.map(|a| &a.ptx_hash))?,
+            );
+            images.insert(name, pair);
+        }
+        Ok(Self { manifest, images })
+    }
+}
+
+/// Writes a catalogue to `folder`, and removes the kernels that only an earlier one there had. The
+/// manifest goes last, so that it never names a file that is not yet whole.
+pub fn write(
+    folder: &Path,
+    manifest: &Manifest,
+    compiled: &BTreeMap<String, Compiled>,
+    templates: &Templates,
+) -> Result<()> {
+    let earlier = read_manifest(&folder.join(Manifest::FILE)).map(|earlier| earlier.plan.kernels());
+    templates.write_headers(folder)?;
+    for (name, kernel) in compiled {
+        write_whole(&folder.join(format!("{name}.cu")), kernel.source.as_bytes())?;
+        write_whole(&folder.join(format!("{name}.ptx")), kernel.ptx.as_bytes())?;
+        write_whole(&folder.join(format!("{name}.cubin")), &kernel.cubin)?;
+    }
+    write_manifest(folder, manifest)?;
+    for name in earlier
+        .iter()
+        .flatten()
+        .map(|kernel| kernel.name())
+        .filter(|name| !compiled.contains_key(name))
+    {
+        for extension in ["cu", "ptx", "cubin"] {
+            let _ = fs::remove_file(folder.join(format!("{name}.{extension}")));
+        }
+    }
+    Ok(())
+}
+
+/// Writes `manifest.json`, with a checksum of its own contents.
+pub fn write_manifest(folder: &Path, manifest: &Manifest) -> Result<()> {
+    let mut json =
+        serde_json::to_value(manifest).map_err(|error| Error::Failed(error.to_string()))?;
+    json[CHECKSUM] = checksum(&mut json).into();
+    write_whole(&folder.join(Manifest::FILE), format!("{json:#}\n").as_bytes())
+}
+
+fn read_manifest(path: &Path) -> Result<Manifest> {
+    let bytes = fs::read(path).map_err(Error::unreadable(path))?;
+    let mut json: Value = serde_json::from_slice(&bytes).map_err(|error| damaged(path, error))?;
+    if let Some(later) =
+        json["version"].as_u64().filter(|&version| version > Manifest::VERSION.into())
+    {
+        return Err(Error::Input(format!(
+            "{} has format version {later}, and this release of attn reads version {}; upgrade attn",
+            path.display(),
+            Manifest::VERSION
+        )));
+    }
+    let recorded = json.as_object_mut().and_then(|fields| fields.remove(CHECKSUM));
+    if recorded != Some(checksum(&mut json).into()) {
+        return Err(damaged(path, "its checksum is wrong"));
+    }
+    serde_json::from_value(json).map_err(|error| damaged(path, error))
+}
+
+fn checksum(json: &mut Value) -> String {
+    json.sort_all_objects();
+    blake3::hash(json.to_string().as_bytes()).to_string()
+}
+
+fn damaged(path: &Path, how: impl std::fmt::Display) -> Error {
+    Error::Input(format!(
+        "{} is damaged: {how}; make the catalogue again with `attn build`",
+        path.display()
+    ))
+}

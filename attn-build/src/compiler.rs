@@ -1,0 +1,156 @@
+//! From kernels to cubins: render, look in the cache, and compile what is missing.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use attn_spec::{Artifact, Kernel, Resources};
+use miniz_oxide::deflate::compress_to_vec_zlib;
+use miniz_oxide::inflate::decompress_to_vec_zlib;
+
+use crate::cache::Cache;
+use crate::nvcc::Nvcc;
+use crate::templates::Templates;
+use crate::toolkit::Toolkit;
+use crate::{Error, Result, cubin, jobs};
+
+/// Changes whenever the layout of a cache entry does.
+const ENTRY_FORMAT: &str = "attn kernel 1";
+
+/// One compiled kernel.
+#[derive(Clone, Debug)]
+pub struct Compiled {
+    /// The rendered stub.
+    pub source: String,
+    /// The machine code, which also holds the PTX.
+    pub cubin: Vec<u8>,
+    /// The cubin under zlib, as programs embed it.
+    pub packed_cubin: Vec<u8>,
+    /// The PTX that the cubin was assembled from.
+    pub ptx: String,
+    /// What ptxas said.
+    pub log: String,
+    /// What it takes.
+    pub resources: Resources,
+}
+
+impl Compiled {
+    fn new(source: &str, cubin: Vec<u8>, packed_cubin: Vec<u8>, log: String) -> Option<Self> {
+        let (ptx, code_bytes) = cubin::inspect(&cubin)?;
+        let number_before =
+            |words: &str| log.split_once(words)?.0.split_whitespace().last()?.parse().ok();
+        let resources = Resources {
+            registers: number_before(" registers")?,
+            spilled_bytes: number_before(" bytes spill stores")?,
+            code_bytes,
+        };
+        Some(Self { source: source.to_owned(), cubin, packed_cubin, ptx, log, resources })
+    }
+
+    fn from_entry(source: &str, entry: &[u8]) -> Option<Self> {
+        let end_of_log = entry.iter().position(|&byte| byte == 0)?;
+        let (log, packed) = (&entry[..end_of_log], &entry[end_of_log + 1..]);
+        let cubin = decompress_to_vec_zlib(packed).ok()?;
+        Self::new(source, cubin, packed.to_vec(), String::from_utf8_lossy(log).into_owned())
+    }
+
+    fn to_entry(&self) -> Vec<u8> {
+        [self.log.as_bytes(), &[0], &self.packed_cubin].concat()
+    }
+
+    /// Its record in a manifest.
+    pub fn artifact(&self) -> Artifact {
+        Artifact {
+            cubin_hash: blake3::hash(&self.cubin).to_string(),
+            ptx_hash: blake3::hash(self.ptx.as_bytes()).to_string(),
+            resources: self.resources,
+        }
+    }
+}
+
+pub(crate) fn pack(bytes: &[u8]) -> Vec<u8> {
+    compress_to_vec_zlib(bytes, 6)
+}
+
+/// Something that happened during [`Compiler::compile`].
+#[derive(Debug)]
+pub enum Event<'a> {
+    /// A kernel was in the cache.
+    Cached(&'a Kernel),
+    /// nvcc finished a kernel.
+    Compiled(&'a Kernel),
+    /// The build goes on, and the user should know this.
+    Warning(String),
+}
+
+/// Everything that compiling needs.
+pub struct Compiler<'a> {
+    /// The compiler.
+    pub toolkit: &'a Toolkit,
+    /// The sources.
+    pub templates: &'a Templates,
+    /// Where results are kept.
+    pub cache: Cache,
+}
+
+impl Compiler<'_> {
+    /// Gives every kernel by its name.
+    pub fn compile(
+        &self,
+        kernels: &[Kernel],
+        observe: impl Fn(Event) + Sync,
+    ) -> Result<BTreeMap<String, Compiled>> {
+        let nvcc = Nvcc::new(self.toolkit)?;
+        let mut common = blake3::Hasher::new_derive_key(ENTRY_FORMAT);
+        nvcc.identify(&mut common)?;
+        for (name, text) in self.templates.headers() {
+            common.update(name.as_bytes()).update(blake3::hash(text.as_bytes()).as_bytes());
+        }
+
+        let (mut done, mut missing) = (BTreeMap::new(), Vec::new());
+        for kernel in kernels {
+            // The stub names its target, so it completes the key.
+            let source = self.templates.render(kernel)?;
+            let key = common.clone().update(source.as_bytes()).finalize();
+            match self.cache.get(&key).and_then(|entry| Compiled::from_entry(&source, &entry)) {
+                Some(compiled) => {
+                    done.insert(kernel.name(), compiled);
+                    observe(Event::Cached(kernel));
+                }
+                None => missing.push((kernel, source, key)),
+            }
+        }
+        if missing.is_empty() {
+            return Ok(done);
+        }
+
+        let temporary = std::env::temp_dir();
+        let folder =
+            tempfile::tempdir_in(&temporary).map_err(Error::cannot("write in", &temporary))?;
+        self.templates.write_headers(folder.path())?;
+        let done = Mutex::new(done);
+        let unwritable = std::sync::OnceLock::new();
+        let outcome = jobs::run(&missing, |(kernel, source, key)| {
+            let name = kernel.name();
+            let (cubin, log) = nvcc.compile(folder.path(), &name, source, kernel.target)?;
+            let packed = pack(&cubin);
+            let compiled = Compiled::new(source, cubin, packed, log).ok_or_else(|| {
+                Error::Failed(format!(
+                    "nvcc's output for {name} is not a cubin with its PTX and a resource report"
+                ))
+            })?;
+            if let Err(error) = self.cache.put(key, &compiled.to_entry()) {
+                let _ = unwritable.set(error);
+            }
+            done.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).insert(name, compiled);
+            observe(Event::Compiled(kernel));
+            Ok(())
+        });
+        if let Some(error) = unwritable.get() {
+            observe(Event::Warning(format!(
+                "kernels are not being cached ({error}); set ATTN_CACHE_DIR"
+            )));
+        }
+        self.cache.trim();
+        outcome.map(|()| done.into_inner().unwrap_or_else(|poisoned| poisoned.into_inner()))
+    }
+}

@@ -1,0 +1,47 @@
+//! Builds the attention kernels that a `variants.yaml` lists.
+//!
+//! Call [`compile`] from the build script of a crate that depends on `attn-kernels`. That is the
+//! whole interface: the hidden modules serve attn's own packages, which pin this one exactly.
+
+#[doc(hidden)]
+pub mod archs;
+#[doc(hidden)]
+pub mod cache;
+#[doc(hidden)]
+pub mod catalogue;
+#[doc(hidden)]
+pub mod compiler;
+mod cubin;
+mod error;
+#[doc(hidden)]
+pub mod files;
+mod jobs;
+#[doc(hidden)]
+pub mod nvcc;
+#[doc(hidden)]
+pub mod project;
+#[doc(hidden)]
+pub mod script;
+#[doc(hidden)]
+pub mod templates;
+#[doc(hidden)]
+pub mod toolkit;
+#[doc(hidden)]
+pub mod yaml;
+
+#[doc(hidden)]
+pub use error::{Error, Result};
+
+/// Builds the kernels in `variants`, a path from the package's root, for `#[attention_kernel]` in
+/// this package to use.
+///
+/// Problems reach cargo as warnings and errors. Without nvcc the package can still be checked and
+/// documented, and only a program that loads a kernel fails to build.
+///
+/// ```no_run
+/// // In `main` of build.rs:
+/// attn_build::compile("variants.yaml");
+/// ```
+pub fn compile(variants: impl AsRef<std::path::Path>) {
+    script::build_package(variants.as_ref());
+}

@@ -1,0 +1,173 @@
+//! The build as a build script runs it: inputs from cargo's environment, results to `OUT_DIR`.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use attn_spec::{Form, Manifest, Plan, Version};
+
+use crate::cache::Cache;
+use crate::catalogue::write_manifest;
+use crate::compiler::{Compiled, Compiler, Event, pack};
+use crate::files::{variable, write_whole};
+use crate::project::{Project, STRICT_VARIABLE};
+use crate::templates::Templates;
+use crate::toolkit::{self, Toolkit};
+use crate::{Error, Result, archs, nvcc};
+
+/// How `attn-kernels` tells a dependant's build script where `templates/` is.
+pub const TEMPLATES_VARIABLE: &str = "DEP_ATTN_KERNELS_TEMPLATES";
+
+/// The build script of a package with its own variants.
+pub(crate) fn build_package(variants: &Path) {
+    static CALLED: AtomicBool = AtomicBool::new(false);
+    report(|| {
+        if CALLED.swap(true, Ordering::Relaxed) {
+            return Err(Error::Input(
+                "`attn_build::compile` was called twice; list every variant in one file".into(),
+            ));
+        }
+        let templates = variable(TEMPLATES_VARIABLE).ok_or_else(|| {
+            Error::Input(
+                "`attn_build::compile` needs `attn-kernels` under [dependencies] in Cargo.toml"
+                    .into(),
+            )
+        })?;
+        let folder = build(variants, Path::new(&templates))?;
+        println!("cargo::rustc-env={}={}", Manifest::DIRECTORY_VARIABLE, folder.display());
+        Ok(())
+    });
+}
+
+/// The build script of `attn-kernels` itself.
+pub fn build_library(default_variants: bool) {
+    report(|| {
+        let root = cargo_path("CARGO_MANIFEST_DIR")?;
+        let templates = root.join("templates");
+        println!("cargo::metadata=templates={}", templates.display());
+        watch_file(&templates);
+        let mut folder = String::new();
+        if default_variants {
+            watch_variables(&["ATTN_VARIANTS"]);
+            let variants =
+                variable("ATTN_VARIANTS").map_or(root.join("variants.yaml"), PathBuf::from);
+            if variants.is_relative() {
+                return Err(Error::Input(format!(
+                    "ATTN_VARIANTS is {}, and must be absolute; in .cargo/config.toml, set it with `relative = true`",
+                    variants.display()
+                )));
+            }
+            folder = build(&variants, &templates)?.display().to_string();
+        }
+        // A procedural macro cannot see this package's OUT_DIR, so a declarative one hands it over.
+        let relay = format!(
+            "#[doc(hidden)]\n#[macro_export]\nmacro_rules! __with_default_catalogue {{\n    \
+             ($($annotated:tt)*) => {{ $crate::__private::expand! {{ {folder:?} $($annotated)* }} }};\n}}\n"
+        );
+        write_whole(&cargo_path("OUT_DIR")?.join("default_catalogue.rs"), relay.as_bytes())
+    });
+}
+
+/// Builds `variants`, and gives the folder that holds the manifest and the images.
+fn build(variants: &Path, templates: &Path) -> Result<PathBuf> {
+    watch_file(variants);
+    watch_file(templates);
+    let host_compiler = ["CXX", "CXXFLAGS", "HOST_CXX", "HOST_CXXFLAGS"];
+    for names in
+        [archs::VARIABLES, toolkit::VARIABLES, nvcc::VARIABLES, &host_compiler, &[STRICT_VARIABLE]]
+    {
+        watch_variables(names);
+    }
+    let project = Project::open(variants, None)?;
+    let toolkit = Toolkit::find();
+    watch_toolkit(toolkit.as_ref().ok());
+
+    let plan = project
+        .plan(toolkit.as_ref().map_or(Version::PINNED_TOOLKIT, |toolkit| toolkit.version))?;
+    project.accept(&plan)?;
+    plan.warnings().iter().for_each(|warning| tell("warning", warning));
+    let compiled = match &toolkit {
+        Ok(toolkit) => {
+            let templates = &Templates::read(templates)?;
+            Compiler { toolkit, templates, cache: Cache::from_environment()? }.compile(
+                &plan.kernels(),
+                |event| {
+                    if let Event::Warning(warning) = event {
+                        tell("warning", &warning);
+                    }
+                },
+            )?
+        }
+        Err(missing) => {
+            tell("warning", &format!("no kernel is compiled: {missing}"));
+            BTreeMap::new()
+        }
+    };
+
+    let folder = cargo_path("OUT_DIR")?.join("attn");
+    // What an earlier run left is cargo's to rebuild if this one is killed.
+    let _ = fs::remove_dir_all(&folder);
+    write_images(&folder, &plan, &compiled)?;
+    let artifacts =
+        compiled.iter().map(|(name, kernel)| (name.clone(), kernel.artifact())).collect();
+    let missing_toolkit = toolkit.err().map(|error| error.to_string());
+    write_manifest(
+        &folder,
+        &Manifest { version: Manifest::VERSION, plan, artifacts, missing_toolkit },
+    )?;
+    Ok(folder)
+}
+
+fn write_images(folder: &Path, plan: &Plan, compiled: &BTreeMap<String, Compiled>) -> Result<()> {
+    for (name, form) in attn_spec::images(&plan.cells) {
+        let path = folder.join(form.packed_file(&name));
+        match (compiled.get(&name), form) {
+            (Some(kernel), Form::Cubin) => write_whole(&path, &kernel.packed_cubin)?,
+            (Some(kernel), Form::Ptx) => write_whole(&path, &pack(kernel.ptx.as_bytes()))?,
+            (None, _) => {}
+        }
+    }
+    Ok(())
+}
+
+fn watch_toolkit(toolkit: Option<&Toolkit>) {
+    toolkit.iter().flat_map(|toolkit| toolkit.programs()).for_each(|program| watch_file(&program));
+    if toolkit.is_none_or(Toolkit::depends_on_path) {
+        watch_variables(&["PATH"]);
+    }
+    match (toolkit, toolkit::install_pointer()) {
+        // Cargo reruns a script while a file that it watches is missing, which is what finds a
+        // toolkit as soon as there is one.
+        (None, Some(pointer)) => watch_file(&pointer),
+        (Some(toolkit), Some(pointer)) if toolkit.source == toolkit::INSTALLED => {
+            watch_file(&pointer)
+        }
+        _ => {}
+    }
+}
+
+fn watch_file(path: &Path) {
+    println!("cargo::rerun-if-changed={}", path.display());
+}
+
+fn watch_variables(names: &[&str]) {
+    names.iter().for_each(|name| println!("cargo::rerun-if-env-changed={name}"));
+}
+
+fn cargo_path(name: &str) -> Result<PathBuf> {
+    variable(name)
+        .map(PathBuf::from)
+        .ok_or_else(|| Error::Input(format!("{name} is not set; call this from build.rs")))
+}
+
+/// Each line gets a directive of its own, so no text can pass for another directive.
+fn tell(level: &str, message: &str) {
+    message.lines().for_each(|line| println!("cargo::{level}={line}"));
+}
+
+fn report(script: impl FnOnce() -> Result<()>) {
+    if let Err(error) = script() {
+        tell("error", &error.to_string());
+    }
+}

@@ -1,0 +1,89 @@
+//! Guards: the user's own rules.
+
+use std::collections::HashSet;
+
+use attn_spec::rules::{Condition, Facts, Quantity, Range, Rule};
+use attn_spec::text::{one_line, quote};
+use attn_spec::{Family, Key, Value};
+
+use super::reader::{Entry, Reader};
+use super::tree::Node;
+
+const MAX_GUARDS: usize = 256;
+
+pub(super) fn guards(reader: &mut Reader, node: &Node) -> Vec<Rule> {
+    let items = reader.items(node, "`guards`");
+    if items.len() > MAX_GUARDS {
+        reader.report(node.at, format!("`guards` may have at most {MAX_GUARDS} entries"));
+        return Vec::new();
+    }
+    let mut ids = HashSet::new();
+    items.into_iter().filter_map(|item| guard(reader, item, &mut ids)).collect()
+}
+
+fn guard(reader: &mut Reader, node: &Node, ids: &mut HashSet<String>) -> Option<Rule> {
+    let entries = reader.fields(node, "a guard")?;
+    let required = [
+        ("id", "long-kv"),
+        ("when", "{ kv_len: \">=4096\" }"),
+        ("reason", "wrong results seen in production"),
+        ("remedy", "upgrade the driver"),
+    ];
+    reader.require(node.at, &entries, &required);
+    let mut rule =
+        Rule { id: String::new(), when: Vec::new(), reason: String::new(), remedy: String::new() };
+    for entry in &entries {
+        let mut text =
+            || reader.text(entry.value, &quote(entry.spelling)).map(one_line).unwrap_or_default();
+        match entry.name.as_str() {
+            "id" => {
+                rule.id = text();
+                if rule.is_built_in() || (!rule.id.is_empty() && !ids.insert(rule.id.clone())) {
+                    reader.report(
+                        entry.value.at,
+                        format!("another rule is called {}; choose another id", quote(&rule.id)),
+                    );
+                }
+            }
+            "reason" => rule.reason = text(),
+            "remedy" => rule.remedy = text(),
+            "when" => {
+                let Some(tests) = reader.fields(entry.value, "`when`") else { continue };
+                if tests.is_empty() {
+                    reader.report(
+                        entry.value.at,
+                        "an empty `when` would refuse everything; give it a condition",
+                    );
+                }
+                rule.when = tests.iter().filter_map(|test| condition(reader, test)).collect();
+            }
+            _ => reader.unknown_key(entry, &required.map(|(name, _)| name)),
+        }
+    }
+    Some(rule)
+}
+
+fn condition(reader: &mut Reader, entry: &Entry) -> Option<Condition> {
+    if let Ok(key) = entry.name.parse::<Key>() {
+        let values = reader.values(entry, |text| key.parse(text));
+        if values.contains(&Value::Family(Family::Auto)) {
+            reader.report(
+                entry.value.at,
+                "a guard sees the family that `auto` chose; write mma or wgmma",
+            );
+        }
+        return Some(Condition::Is(key, values));
+    }
+    if entry.name == "arch" {
+        return Some(Condition::OnArch(reader.sms(entry)));
+    }
+    let Some(quantity) = Quantity::named(&entry.name).filter(|q| Quantity::IN_GUARDS.contains(q))
+    else {
+        reader.unknown_key(entry, &Facts::guard_keys());
+        return None;
+    };
+    Some(Condition::Within(
+        quantity,
+        reader.values(entry, |text| Range::parse(quantity, text)).concat(),
+    ))
+}

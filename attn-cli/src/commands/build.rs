@@ -1,0 +1,47 @@
+use std::path::{Path, PathBuf};
+
+use attn_build::catalogue::{self, Catalogue};
+use attn_build::project::Project;
+use attn_build::toolkit::Toolkit;
+
+use crate::compile::{compile, templates};
+use crate::failure::Result;
+use crate::output::{print, table};
+
+/// Compile the kernels into a folder of sources, PTX, cubins and a manifest
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The architectures, in place of the environment's and the file's
+    #[arg(long, value_name = "LIST")]
+    archs: Option<String>,
+    /// The folder to write
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+}
+
+pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
+    let project = Project::open(variants, arguments.archs.as_deref())?;
+    let (toolkit, templates) = (Toolkit::find()?, templates()?);
+    let plan = project.plan(toolkit.version)?;
+    project.accept(&plan)?;
+    super::plan::warn(&plan);
+    let compiled = compile(&plan, &toolkit, &templates)?;
+
+    let mut rows =
+        vec![["kernel", "registers", "spilled B", "shared B", "code B"].map(String::from).to_vec()];
+    for kernel in plan.kernels() {
+        let used = compiled[&kernel.name()].resources;
+        let figures =
+            [used.registers, used.spilled_bytes, kernel.tile.shared_bytes, used.code_bytes];
+        rows.push(
+            [kernel.name()].into_iter().chain(figures.map(|figure| figure.to_string())).collect(),
+        );
+    }
+    catalogue::write(
+        &arguments.out,
+        &Catalogue::new(plan, &compiled).manifest,
+        &compiled,
+        &templates,
+    )?;
+    print(table(&rows))
+}

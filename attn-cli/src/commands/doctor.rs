@@ -1,0 +1,174 @@
+use std::env;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use attn_build::cache::Cache;
+use attn_build::catalogue::Catalogue;
+use attn_build::files::variable;
+use attn_build::nvcc::Nvcc;
+use attn_build::project::Project;
+use attn_build::toolkit::Toolkit;
+use attn_runtime::device::{self, Device};
+use attn_runtime::engine::Selector;
+use attn_runtime::{Error, ErrorKind};
+use attn_spec::rules::{Facts, Quantity, Refusal, judge};
+use attn_spec::text::list;
+use attn_spec::{Plan, Sm, Target, Version};
+
+use crate::failure::{Failure, Result};
+use crate::output::{print, table};
+
+/// Check the toolkit, the host compiler, the driver and the devices
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// Check the devices against what `attn build` wrote to DIR, instead of against the variants
+    #[arg(long, value_name = "DIR")]
+    catalogue: Option<PathBuf>,
+}
+
+/// The newest toolkit that cudarc 0.19.10's build script accepts on PATH.
+const NEWEST_KNOWN_TO_CUDARC: Version = Version::new(13, 4, 0);
+
+#[derive(Default)]
+struct Findings {
+    rows: Vec<Vec<String>>,
+    has_problem: bool,
+}
+
+impl Findings {
+    fn add(&mut self, mark: &str, subject: &str, text: impl Display) {
+        for (index, line) in text.to_string().lines().enumerate() {
+            let (mark, subject) = if index == 0 { (mark, subject) } else { ("", "") };
+            self.rows.push([mark, subject, line].map(String::from).to_vec());
+        }
+    }
+
+    fn ok(&mut self, subject: &str, text: impl Display) {
+        self.add("ok", subject, text);
+    }
+
+    fn note(&mut self, subject: &str, text: impl Display) {
+        self.add("note", subject, text);
+    }
+
+    fn problem(&mut self, subject: &str, text: impl Display) {
+        self.has_problem = true;
+        self.add("PROBLEM", subject, text);
+    }
+
+    fn check<T, E: Display>(
+        &mut self,
+        subject: &str,
+        result: std::result::Result<T, E>,
+    ) -> Option<T> {
+        result.map_err(|error| self.problem(subject, error)).ok()
+    }
+}
+
+pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
+    let findings = &mut Findings::default();
+    let toolkit = compiler(findings);
+    if let Some(Cache { folder, limit }) = findings.check("cache", Cache::from_environment()) {
+        findings.ok("cache", format!("{}, up to {} MiB", folder.display(), limit >> 20));
+    }
+    let plan = match (&arguments.catalogue, toolkit) {
+        (Some(folder), _) => Some(Catalogue::open(folder)?.manifest.plan),
+        (None, Some(toolkit)) if variants.exists() => {
+            let planned = Project::open(variants, None).and_then(|project| {
+                let plan = project.plan(toolkit)?;
+                project.accept(&plan).map(|()| (plan, project.archs_source))
+            });
+            findings.check("variants", planned).map(|(plan, source)| {
+                findings.ok(
+                    "variants",
+                    format!(
+                        "{} kernels for {}, from {source}",
+                        plan.kernels().len(),
+                        list(&plan.archs)
+                    ),
+                );
+                plan.warnings().iter().for_each(|warning| findings.note("variants", warning));
+                plan
+            })
+        }
+        _ => None,
+    };
+    devices(findings, plan.as_ref().map(|plan| plan.toolkit).or(toolkit), plan.as_ref());
+    print(table(&findings.rows))?;
+    if findings.has_problem { Err(Failure::silent(1)) } else { Ok(()) }
+}
+
+fn compiler(findings: &mut Findings) -> Option<Version> {
+    let toolkit = findings.check("toolkit", Toolkit::find())?;
+    findings.ok(
+        "toolkit",
+        format!("CUDA {} at {}, from {}", toolkit.version, toolkit.nvcc.display(), toolkit.source),
+    );
+    if toolkit.version > NEWEST_KNOWN_TO_CUDARC && variable("CUDARC_CUDA_VERSION").is_none() {
+        findings.note("cudarc", "its build script may refuse an nvcc this new on PATH; if it does, set CUDARC_CUDA_VERSION=13040");
+    }
+    let mut facts = Facts::default().with_version(Quantity::Toolkit, toolkit.version);
+    let target = *facts.target.insert(Target::plain(Sm(80)));
+    findings.check("toolkit", judge(&[], &facts).map_err(|refusals| Refusal::join(&refusals)))?;
+
+    // Only nvcc knows which host compilers it accepts, so it is asked to compile something.
+    let folder = findings.check("host compiler", tempfile::tempdir())?;
+    let probe = Nvcc::new(&toolkit).and_then(|nvcc| {
+        nvcc.compile(folder.path(), "probe", "__global__ void probe() {}", target).map(|_| nvcc)
+    });
+    if let Some(nvcc) = findings.check("host compiler", probe) {
+        findings.ok("host compiler", format!("nvcc accepts {}", nvcc.host_compiler()));
+    }
+    Some(toolkit.version)
+}
+
+fn devices(findings: &mut Findings, toolkit: Option<Version>, plan: Option<&Plan>) {
+    let count = match device::count() {
+        Ok(count) => count,
+        // A machine that only builds needs no driver.
+        Err(error) if error.kind() == ErrorKind::NoDevice && error.driver_status().is_none() => {
+            return findings.note("driver", error);
+        }
+        Err(error) => {
+            let search_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+            let first = env::split_paths(&search_path)
+                .map(|folder| folder.join("libcuda.so"))
+                .find(|library| library.exists());
+            let culprit =
+                first.map(|library| format!("\nLD_LIBRARY_PATH leads to {}", library.display()));
+            return findings.problem("driver", format!("{error}{}", culprit.unwrap_or_default()));
+        }
+    };
+    for ordinal in 0..count {
+        let subject = format!("GPU {ordinal}");
+        let describe = || -> std::result::Result<_, Error> {
+            let context = device::context(ordinal)?;
+            Ok((context.name()?, Device::of(&context)?))
+        };
+        let Some((name, device)) = findings.check(&subject, describe()) else { continue };
+        if ordinal == 0 {
+            let facts = toolkit.map_or(device.facts(), |toolkit| {
+                device.facts().with_version(Quantity::Toolkit, toolkit)
+            });
+            if findings
+                .check("driver", judge(&[], &facts).map_err(|refusals| Refusal::join(&refusals)))
+                .is_some()
+            {
+                findings.ok("driver", format!("supports CUDA {}", device.driver));
+            }
+        }
+        findings.ok(
+            &subject,
+            format!(
+                "{name}, {}, {} B of shared memory for a block",
+                device.sm, device.shared_bytes
+            ),
+        );
+        let tables = plan
+            .iter()
+            .flat_map(|plan| plan.variants.iter().map(|variant| plan.table(variant, |_| true)));
+        for table in tables.filter(|table| !table.cells.is_empty()) {
+            findings.check(&subject, Selector::new(&table, device));
+        }
+    }
+}

@@ -1,0 +1,177 @@
+use std::path::Path;
+
+use attn_build::project::Project;
+use attn_build::toolkit::Toolkit;
+use attn_sim::Gpu;
+use attn_spec::cudnn::{self, Answer};
+use attn_spec::rules::{Facts, Quantity, Refusal};
+use attn_spec::text::{distinct, list, quote, unknown};
+use attn_spec::{Config, Dispatch, Form, Kernel, Key, Plan, Settings, Sm, Version};
+
+use crate::failure::{Failure, Result};
+use crate::output::{print, tell};
+
+/// Say which kernel a call would get, or every reason why none
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("subject").required(true))]
+pub(crate) struct Arguments {
+    /// Ask about this variant
+    #[arg(long, value_name = "NAME", group = "subject")]
+    variant: Option<String>,
+    /// Ask whether this version of cuDNN has a known defect for the call
+    #[arg(long, value_name = "X.Y.Z", group = "subject")]
+    cudnn: Option<Version>,
+    /// The GPU, such as l4 or sm_120
+    #[arg(long)]
+    gpu: Gpu,
+    /// What is known of the call, under the keys of a guard
+    #[arg(value_name = "KEY=VALUE", value_parser = super::key_and_value)]
+    facts: Vec<(String, String)>,
+}
+
+pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
+    let mut facts = Facts::default();
+    let (mut archs, mut seen) = (None, Vec::new());
+    for (name, value) in &arguments.facts {
+        let name = name.parse::<Key>().map_or(name.as_str(), |key| key.name());
+        if seen.contains(&name) {
+            return Err(Failure::input(format!("{} is given twice", quote(name))));
+        }
+        seen.push(name);
+        match name {
+            "arch" => archs = Some(value.as_str()),
+            _ if Facts::guard_keys().contains(&name) || name == Quantity::Alignment.name() => {
+                facts
+                    .learn(name, value)
+                    .map_err(|error| Failure::input(format!("{name}: {error}")))?;
+            }
+            _ => return Err(Failure::input(unknown("key", name, &Facts::guard_keys()))),
+        }
+    }
+
+    let (text, is_good) = match (&arguments.variant, arguments.cudnn) {
+        (Some(variant), _) => {
+            let project = Project::open(variants, archs)?;
+            let plan =
+                project.plan(facts.version(Quantity::Toolkit).unwrap_or_else(present_toolkit))?;
+            super::check_variant(&plan, variant)?;
+            about_variant(&plan, variant, arguments.gpu, facts)
+        }
+        (None, version) => {
+            facts.settings = facts.settings.or_defaults();
+            let answer = cudnn::check_facts(
+                version.ok_or(Failure::input("give --variant or --cudnn"))?,
+                facts,
+            );
+            (answer.to_string(), answer == Answer::NoKnownDefect)
+        }
+    };
+    print(text)?;
+    if is_good { Ok(()) } else { Err(Failure::silent(1)) }
+}
+
+fn present_toolkit() -> Version {
+    Toolkit::find().map_or_else(
+        |_| {
+            tell(
+                "warning",
+                format!("no nvcc was found, so this assumes toolkit={}", Version::PINNED_TOOLKIT),
+            );
+            Version::PINNED_TOOLKIT
+        },
+        |toolkit| toolkit.version,
+    )
+}
+
+/// The answer, and whether every config that the facts leave open is served.
+fn about_variant(plan: &Plan, variant: &str, gpu: Gpu, facts: Facts) -> (String, bool) {
+    let device = Sm(gpu.sm as u16);
+    let table = plan.table(variant, |_| true);
+    let skipped = plan
+        .skipped
+        .iter()
+        .map(|s| format!("\n  {} is skipped: {}", s.arch, Refusal::join(&s.refusals)));
+    let skipped: String = skipped.collect();
+    if table.cells.is_empty() {
+        return (
+            format!(
+                "{} is built for none of the architectures ({}){skipped}",
+                quote(variant),
+                list(&plan.archs)
+            ),
+            false,
+        );
+    }
+    let listed =
+        distinct(plan.rows().filter(|row| row[0].variant == variant).map(|row| row[0].config));
+    let configs = narrow(&listed, facts.settings);
+    if configs.is_empty() {
+        let why = match plan.would_refuse(facts.settings) {
+            Some(refusals) => format!("a rule would refuse it: {}", Refusal::join(&refusals)),
+            None => "remedy: add it to the variant".into(),
+        };
+        let listed = list(listed.iter().map(|config| format!("({config})")));
+        return (
+            format!(
+                "{} was not built with {}; it has {listed}\n  {why}",
+                quote(variant),
+                facts.settings
+            ),
+            false,
+        );
+    }
+
+    // The facts of the call wait for `select`, as they do in a program.
+    let mut known =
+        Facts::default().with(Quantity::SharedLimit, gpu.shared_bytes_per_block().into());
+    facts.get(Quantity::Driver).into_iter().for_each(|driver| known.set(Quantity::Driver, driver));
+    let call = |_: &Kernel, known: &mut Facts| {
+        for quantity in [Quantity::QLen, Quantity::KvLen, Quantity::Batch, Quantity::Alignment] {
+            facts.get(quantity).into_iter().for_each(|value| known.set(quantity, value));
+        }
+    };
+    let dispatch = Dispatch::new(&table, device, known);
+    let (mut answers, mut all_served) = (Vec::new(), true);
+    for config in configs {
+        let wanted = |other: &Config| *other == config;
+        let Some(choice) = dispatch.select(wanted, call) else {
+            answers.push(format!("{config}: {}{skipped}", dispatch.no_kernel(wanted, call)));
+            all_served = false;
+            continue;
+        };
+        let form = if choice.form == Form::Ptx { ", compiled from PTX by the driver" } else { "" };
+        let role = if choice.fallback { "the fallback " } else { "" };
+        let mut answer = format!(
+            "{config}: {gpu} runs {role}{} ({}){form}",
+            choice.kernel.name(),
+            choice.kernel.config
+        );
+        answer.extend(
+            dispatch
+                .rejections(wanted, call)
+                .iter()
+                .map(|rejection| format!("\n  not {rejection}")),
+        );
+        answer.extend(
+            choice
+                .open_guards(call)
+                .iter()
+                .map(|(condition, refusal)| format!("\n  unless {condition}: {refusal}")),
+        );
+        answers.push(answer);
+    }
+    (answers.join("\n"), all_served)
+}
+
+/// The configs that have the given settings. A key that is not given takes its default where the
+/// variant offers that, and otherwise stays open.
+fn narrow(listed: &[Config], given: Settings) -> Vec<Config> {
+    let mut configs: Vec<Config> =
+        listed.iter().copied().filter(|config| given.matches(config)).collect();
+    for (key, default) in given.or_defaults().iter() {
+        if configs.iter().any(|config| config.get(key) == default) {
+            configs.retain(|config| config.get(key) == default);
+        }
+    }
+    configs
+}

@@ -1,0 +1,62 @@
+//! Errors, and the exit status that each gives.
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use attn_runtime::ErrorKind;
+use attn_runtime::cudarc::driver::DriverError;
+
+pub(crate) type Result<T = ()> = std::result::Result<T, Failure>;
+
+#[derive(Debug)]
+pub(crate) struct Failure {
+    status: u8,
+    /// Absent where the command's own output has said it all.
+    message: Option<String>,
+}
+
+impl Failure {
+    /// A refusal, or a failed check.
+    pub(crate) fn failed(message: impl Display) -> Self {
+        Self { status: 1, message: Some(message.to_string()) }
+    }
+
+    /// Bad usage, or bad input.
+    pub(crate) fn input(message: impl Display) -> Self {
+        Self { status: 2, message: Some(message.to_string()) }
+    }
+
+    pub(crate) fn silent(status: u8) -> Self {
+        Self { status, message: None }
+    }
+
+    pub(crate) fn report(self) -> ExitCode {
+        self.message.inspect(|message| crate::output::tell("error", message));
+        ExitCode::from(self.status)
+    }
+}
+
+impl From<attn_build::Error> for Failure {
+    fn from(error: attn_build::Error) -> Self {
+        match error {
+            attn_build::Error::Input(message) => Self::input(message),
+            attn_build::Error::Failed(message) => Self::failed(message),
+        }
+    }
+}
+
+impl From<attn_runtime::Error> for Failure {
+    fn from(error: attn_runtime::Error) -> Self {
+        if error.kind() == ErrorKind::InvalidArgument {
+            Self::input(error)
+        } else {
+            Self::failed(error)
+        }
+    }
+}
+
+impl From<DriverError> for Failure {
+    fn from(status: DriverError) -> Self {
+        attn_runtime::Error::from(status).into()
+    }
+}

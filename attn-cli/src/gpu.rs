@@ -1,0 +1,143 @@
+//! The present device, and kernels for it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use attn_build::catalogue::Catalogue;
+use attn_build::project::Project;
+use attn_build::toolkit::Toolkit;
+use attn_build::yaml;
+use attn_runtime::cudarc::driver::{CudaContext, CudaStream};
+use attn_runtime::device::Device;
+use attn_runtime::engine::{Engine, Selector};
+use attn_spec::{Candidate, Cell, Dispatch, Kernel, Outcome, Plan, Table, Variants};
+
+use crate::compile::{compile, templates};
+use crate::failure::{Failure, Result};
+use crate::output::tell;
+
+/// Where a command's kernels come from.
+#[derive(clap::Args)]
+pub(crate) struct Source {
+    /// Use what `attn build` wrote to DIR, instead of building for the present device
+    #[arg(long, value_name = "DIR")]
+    catalogue: Option<PathBuf>,
+}
+
+/// What a [`Source`] holds, read before any device is needed.
+pub(crate) enum Kernels {
+    Built(Box<Catalogue>),
+    Wanted(Variants),
+}
+
+impl Source {
+    pub(crate) fn read(&self, variants: &Path) -> Result<Kernels> {
+        Ok(match &self.catalogue {
+            Some(folder) => Kernels::Built(Box::new(Catalogue::open(folder)?)),
+            None => Kernels::Wanted(yaml::read(variants)?),
+        })
+    }
+}
+
+/// GPU 0.
+pub(crate) struct Gpu {
+    pub(crate) stream: Arc<CudaStream>,
+    pub(crate) name: String,
+    device: Device,
+}
+
+impl Gpu {
+    pub(crate) fn open() -> Result<Self> {
+        let context = attn_runtime::context(0)?;
+        Ok(Self {
+            stream: context.default_stream(),
+            name: context.name()?,
+            device: Device::of(&context)?,
+        })
+    }
+
+    fn context(&self) -> &Arc<CudaContext> {
+        self.stream.context()
+    }
+
+    pub(crate) fn is_simulated(&self) -> bool {
+        attn_sim::is_simulated(&self.name)
+    }
+
+    /// A catalogue for this device. `narrow` may drop cells first, so that they are not compiled.
+    pub(crate) fn catalogue(
+        &self,
+        kernels: Kernels,
+        narrow: impl FnOnce(&mut Plan) -> Result,
+    ) -> Result<Catalogue> {
+        let variants = match kernels {
+            Kernels::Built(mut catalogue) => {
+                return narrow(&mut catalogue.manifest.plan).map(|()| *catalogue);
+            }
+            Kernels::Wanted(variants) => variants,
+        };
+        let toolkit = Toolkit::find()?;
+        let mut project = Project::new(variants.clone(), Some(&self.device.sm.to_string()))?;
+        project.archs_source = "the present device";
+        let mut plan = project.plan(toolkit.version)?;
+        // A device that the toolkit cannot target may still be served by PTX from the usual list.
+        if plan.archs.is_empty()
+            && let Ok(listed) = Project::new(variants, None)
+            && let Ok(mut other) = listed.plan(toolkit.version)
+        {
+            other.cells.retain(|cell| cell.arch.rank_on(self.device.sm).is_some());
+            if !other.cells.is_empty() {
+                (project, plan) = (listed, other);
+            }
+        }
+        project.accept(&plan)?;
+        narrow(&mut plan)?;
+        project.accept(&plan)?;
+        let compiled = compile(&plan, &toolkit, &templates()?)?;
+        Ok(Catalogue::new(plan, &compiled))
+    }
+
+    pub(crate) fn load(&self, catalogue: &Catalogue, table: &Table) -> Result<Engine> {
+        Ok(Engine::load(self.context(), table, |name, form| {
+            catalogue.image(name, form).map(<[u8]>::to_vec)
+        })?)
+    }
+
+    /// Every kernel of the catalogue that can run here, fallbacks too, each in a table of its own.
+    pub(crate) fn each_kernel(&self, catalogue: &Catalogue) -> Result<Vec<(Kernel, Table)>> {
+        let plan = &catalogue.manifest.plan;
+        let mut tables = std::collections::BTreeMap::new();
+        for cell in &plan.cells {
+            for &kernel in cell.kernels() {
+                let candidate = Candidate {
+                    config: kernel.config,
+                    fallback: false,
+                    outcome: Outcome::Built(kernel),
+                };
+                let alone =
+                    Cell { config: kernel.config, candidates: vec![candidate], ..cell.clone() };
+                let table = Table { cells: vec![alone], ..plan.table(&cell.variant, |_| false) };
+                if Dispatch::new(&table, self.device.sm, self.device.facts())
+                    .choices()
+                    .next()
+                    .is_some()
+                {
+                    tables.insert(kernel, table);
+                }
+            }
+        }
+        let refusals = plan
+            .variants
+            .iter()
+            .map(|variant| plan.table(variant, |_| true))
+            .filter(|table| !table.cells.is_empty());
+        let refusals: Vec<String> = refusals
+            .filter_map(|table| Some(Selector::new(&table, self.device).err()?.to_string()))
+            .collect();
+        if tables.is_empty() {
+            return Err(Failure::failed(refusals.join("\n")));
+        }
+        refusals.iter().for_each(|refusal| tell("warning", refusal));
+        Ok(tables.into_iter().collect())
+    }
+}

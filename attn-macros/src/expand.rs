@@ -1,0 +1,149 @@
+//! What an annotated struct becomes: itself, its dispatch table, and the traits that type its calls.
+
+use std::path::Path;
+
+use attn_spec::text::distinct;
+use attn_spec::{Dtype, Key, Manifest, Table};
+use proc_macro2::{Span, TokenStream};
+use quote::quote;
+use syn::{Data, DeriveInput, Error, Fields, Ident, Result};
+
+use crate::arguments::Arguments;
+use crate::bake::Bake;
+use crate::select;
+
+/// `folder` holds the catalogue, and is empty if the crate has none.
+pub(crate) fn annotation(folder: &str, arguments: TokenStream, item: TokenStream) -> TokenStream {
+    let parsed = match unit_struct(item.clone()) {
+        Ok(parsed) => parsed,
+        Err(error) => return [item, error.into_compile_error()].into_iter().collect(),
+    };
+    let (name, visibility) = (&parsed.ident, &parsed.vis);
+    let signature = signature(Path::new(folder), arguments, name).unwrap_or_else(|error| {
+        let error = error.into_compile_error();
+        quote!(#error ::attn::__accept_any_call!(#name);)
+    });
+    quote! {
+        #item
+
+        impl #name {
+            /// Loads this type's kernels in `context`, or says why none can run there.
+            #[inline]
+            #[allow(dead_code)]
+            #visibility fn load(
+                context: &::std::sync::Arc<::attn::cudarc::driver::CudaContext>,
+            ) -> ::attn::Result<::attn::Kernel<Self>> {
+                ::attn::Kernel::load(context)
+            }
+        }
+
+        #signature
+    }
+}
+
+fn unit_struct(item: TokenStream) -> Result<DeriveInput> {
+    let wrong = || {
+        Error::new_spanned(
+            &item,
+            "`#[attention_kernel]` goes on a unit struct, like `struct Prefill;`",
+        )
+    };
+    let parsed: DeriveInput = syn::parse2(item.clone()).map_err(|_| wrong())?;
+    match &parsed.data {
+        Data::Struct(data)
+            if matches!(data.fields, Fields::Unit) && parsed.generics.params.is_empty() =>
+        {
+            Ok(parsed)
+        }
+        _ => Err(wrong()),
+    }
+}
+
+fn read_manifest(folder: &Path, span: Span) -> Result<Manifest> {
+    if folder.as_os_str().is_empty() {
+        return Err(Error::new(
+            span,
+            "this crate has no kernels to refer to\nremedy: call `attn_build::compile(\"variants.yaml\")` in its \
+             build.rs, or turn on the `default-variants` feature of attn-kernels",
+        ));
+    }
+    let path = folder.join(Manifest::FILE);
+    let text = std::fs::read_to_string(&path).map_err(|error| error.to_string());
+    text.and_then(|text| serde_json::from_str(&text).map_err(|error| error.to_string())).map_err(
+        |why| {
+            Error::new(
+                span,
+                format!("cannot read {}: {why}\nremedy: run `cargo clean`", path.display()),
+            )
+        },
+    )
+}
+
+fn signature(folder: &Path, arguments: TokenStream, name: &Ident) -> Result<TokenStream> {
+    let arguments = Arguments::parse(arguments)?;
+    let manifest = read_manifest(folder, name.span())?;
+    let table = select::table(&manifest.plan, &arguments, name.span())?;
+
+    let path_of = |file: &str| folder.join(file).display().to_string();
+    let (missing_toolkit, images) = match &manifest.missing_toolkit {
+        Some(why) => {
+            let why = format!("the kernels of `{name}` were not compiled: {why}");
+            (quote!(::core::option::Option::Some(#why)), Vec::new())
+        }
+        None => {
+            let embed = |(kernel, form): (String, attn_spec::Form)| {
+                let (path, form) = (path_of(&form.packed_file(&kernel)), form.bake());
+                quote!((#kernel, #form, ::core::include_bytes!(#path)))
+            };
+            (
+                quote!(::core::option::Option::None),
+                attn_spec::images(&table.cells).into_iter().map(embed).collect(),
+            )
+        }
+    };
+    let chooses_mask = select::values(&table.cells, Key::Mask).len() > 1;
+    let needs_mask = if chooses_mask { quote!(AMask) } else { quote!(Nothing) };
+    let mask_impl = chooses_mask.then(|| quote!(impl signature::ChoosesMask for #name {}));
+    let dtype_impls = dtype_impls(&table, name);
+    let (manifest_path, table) = (path_of(Manifest::FILE), table.bake());
+    Ok(quote! {
+        const _: () = {
+            use ::attn::__private::spec;
+            use ::attn::signature;
+
+            // Tells rustc and compiler caches what this expansion was made from.
+            const _: &[u8] = ::core::include_bytes!(#manifest_path);
+
+            impl ::attn::Signature for #name {
+                type Fresh = signature::Needs<signature::#needs_mask>;
+                const MISSING_TOOLKIT: ::core::option::Option<&'static str> = #missing_toolkit;
+                const IMAGES: &'static [(&'static str, spec::Form, &'static [u8])] = &[#(#images),*];
+
+                fn table() -> spec::Table {
+                    #table
+                }
+            }
+            #dtype_impls
+            #mask_impl
+        };
+    })
+}
+
+fn dtype_impls(table: &Table, name: &Ident) -> TokenStream {
+    let built = || table.cells.iter().filter(select::is_built).map(|cell| cell.config);
+    let implement = |marker: TokenStream, pairs: Vec<(Dtype, Dtype)>| {
+        let (first, second): (Vec<_>, Vec<_>) =
+            pairs.into_iter().map(|(a, b)| (rust_type(a), rust_type(b))).unzip();
+        quote!(#(impl signature::#marker<#first, #second> for #name {})*)
+    };
+    let reads =
+        implement(quote!(Reads), distinct(built().map(|config| (config.dtype, config.kv_dtype))));
+    let writes =
+        implement(quote!(Writes), distinct(built().map(|config| (config.dtype, config.out_dtype))));
+    quote!(#reads #writes)
+}
+
+fn rust_type(dtype: Dtype) -> TokenStream {
+    let name = quote::format_ident!("{}", dtype.name());
+    quote!(::attn::__private::#name)
+}

@@ -1,0 +1,36 @@
+//! `#[attention_kernel]`. Use it through `attn`, where it is documented.
+
+mod arguments;
+mod bake;
+mod expand;
+mod select;
+
+use attn_spec::Manifest;
+use proc_macro::TokenStream;
+use proc_macro2::TokenStream as Tokens;
+use quote::quote;
+use syn::parse::{ParseStream, Parser};
+use syn::{LitStr, parenthesized};
+
+#[allow(missing_docs, reason = "documented where `attn` re-exports it")]
+#[proc_macro_attribute]
+pub fn attention_kernel(arguments: TokenStream, item: TokenStream) -> TokenStream {
+    let (arguments, item) = (Tokens::from(arguments), Tokens::from(item));
+    let Ok(folder) = std::env::var(Manifest::DIRECTORY_VARIABLE) else {
+        return quote!(::attn::__with_default_catalogue! { (#arguments) #item }).into();
+    };
+    expand::annotation(&folder, arguments, item).into()
+}
+
+/// The same, with the catalogue's folder in front: `"folder" (arguments) item`.
+#[doc(hidden)]
+#[proc_macro]
+pub fn expand(input: TokenStream) -> TokenStream {
+    let split = |input: ParseStream| {
+        let folder: LitStr = input.parse()?;
+        let arguments;
+        parenthesized!(arguments in input);
+        Ok(expand::annotation(&folder.value(), arguments.parse()?, input.parse()?))
+    };
+    split.parse(input).unwrap_or_else(syn::Error::into_compile_error).into()
+}

@@ -1,0 +1,132 @@
+//! Which cells of the plan an annotation names, or why it names none that was built.
+
+use attn_spec::rules::Refusal;
+use attn_spec::text::{distinct, list, quote, unknown};
+use attn_spec::{Cell, Key, Plan, Settings, Status, Table, Value};
+use proc_macro2::{Span, TokenStream};
+use syn::{Error, Result};
+
+use crate::arguments::{Arguments, Pin};
+
+/// Options that a call settles, through its tensors or its builder. Which family serves does not
+/// change the result, so that is dispatch's to choose.
+const LEFT_TO_THE_CALL: &[Key] =
+    &[Key::Dtype, Key::OutDtype, Key::KvDtype, Key::HeadDim, Key::Mask, Key::Family];
+
+/// The dispatch table for `arguments`. An error lies on the first argument that leaves nothing built.
+pub(crate) fn table(plan: &Plan, arguments: &Arguments, item: Span) -> Result<Table> {
+    let (variant, tokens) = variant(plan, arguments, item)?;
+    let mut table = plan.table(&variant, |_| true);
+    let on_variant = |message: String| Error::new_spanned(&tokens, message);
+    if table.cells.is_empty() {
+        return Err(on_variant(format!(
+            "{} was not built: its `archs` has none of {}\nremedy: add one of its architectures to TORCH_CUDA_ARCH_LIST",
+            quote(&variant),
+            list(&plan.archs)
+        )));
+    }
+
+    // Where the whole variant is refused, an argument that a rule is about takes the blame.
+    let mut pinned = Settings::default();
+    let mut blame = None;
+    for pin in &arguments.pins {
+        pinned.set(pin.key, pin.value);
+        let was_built = any_built(&table.cells);
+        let (kept, others): (Vec<Cell>, Vec<Cell>) =
+            table.cells.into_iter().partition(|cell| cell.config.get(pin.key) == pin.value);
+        if kept.is_empty() {
+            return Err(Error::new_spanned(
+                &pin.tokens,
+                not_listed(plan, &variant, pin, pinned, &others),
+            ));
+        }
+        table.cells = kept;
+        if !any_built(&table.cells)
+            && (was_built || (blame.is_none() && is_cause(plan, &table.cells, pin)))
+        {
+            blame = Some(pin);
+        }
+    }
+    if !any_built(&table.cells) {
+        let message = refused(&table);
+        return Err(blame.map_or_else(
+            || on_variant(message.clone()),
+            |pin| Error::new_spanned(&pin.tokens, &message),
+        ));
+    }
+
+    for &key in Key::ALL.iter().filter(|key| !LEFT_TO_THE_CALL.contains(key)) {
+        if let values @ [first, _, ..] = &values(&table.cells, key)[..] {
+            return Err(on_variant(format!(
+                "{} has several values of `{key}` ({}), and a call cannot choose among them\nremedy: add one to the annotation, such as `{key} = {first}`",
+                quote(&variant),
+                list(values)
+            )));
+        }
+    }
+    Ok(table)
+}
+
+/// The values that `key` takes in `cells`.
+pub(crate) fn values<'a>(cells: impl IntoIterator<Item = &'a Cell>, key: Key) -> Vec<Value> {
+    distinct(cells.into_iter().map(|cell| cell.config.get(key)))
+}
+
+pub(crate) fn is_built(cell: &&Cell) -> bool {
+    cell.status() != Status::Refused
+}
+
+fn any_built(cells: &[Cell]) -> bool {
+    cells.iter().any(|cell| is_built(&cell))
+}
+
+fn variant(plan: &Plan, arguments: &Arguments, item: Span) -> Result<(String, TokenStream)> {
+    let names: Vec<&str> = plan.variants.iter().map(String::as_str).collect();
+    match arguments.variant.clone() {
+        Some((name, tokens)) if names.contains(&name.as_str()) => Ok((name, tokens)),
+        Some((name, tokens)) => Err(Error::new_spanned(tokens, unknown("variant", &name, &names))),
+        None => Err(Error::new(
+            item,
+            format!("say which variant this is, with `variant = \"...\"`: one of {}", list(names)),
+        )),
+    }
+}
+
+/// Whether a rule that refuses `cells` tests the option that `pin` fixes.
+fn is_cause(plan: &Plan, cells: &[Cell], pin: &Pin) -> bool {
+    let rules = attn_spec::rules::built_in().iter().map(|entry| &entry.rule).chain(&plan.guards);
+    let refusing: Vec<&str> =
+        cells.iter().flat_map(Cell::refusals).map(|refusal| refusal.rule.as_str()).collect();
+    rules.filter(|rule| refusing.contains(&rule.id.as_str())).any(|rule| rule.tests(pin.key))
+}
+
+fn refused(table: &Table) -> String {
+    let refusals = distinct(table.cells.iter().flat_map(Cell::refusals));
+    let archs = distinct(table.cells.iter().map(|cell| cell.arch));
+    format!(
+        "this kernel of {} is refused on {}{}",
+        quote(&table.variant),
+        list(archs),
+        explain(refusals)
+    )
+}
+
+fn not_listed(plan: &Plan, variant: &str, pin: &Pin, pinned: Settings, others: &[Cell]) -> String {
+    let (key, value) = (pin.key, pin.value);
+    if let Some(refusals) = plan.would_refuse(pinned) {
+        return format!("`{key} = {value}` is refused{}", explain(refusals.iter().collect()));
+    }
+    let built = values(others.iter().filter(is_built), key);
+    let built = if built.is_empty() { "nothing".into() } else { list(built) };
+    format!(
+        "{} was not built with `{key} = {value}`; it was built with: {built}\nremedy: add {value} to its `{key}` in variants.yaml",
+        quote(variant)
+    )
+}
+
+fn explain(refusals: Vec<&Refusal>) -> String {
+    let lines = |Refusal { rule, reason, remedy }: &Refusal| {
+        format!("\nreason: {reason} [{rule}]\nremedy: {remedy}")
+    };
+    refusals.into_iter().map(lines).collect()
+}

@@ -1,0 +1,22 @@
+use attn_spec::Dtype;
+
+/// A Rust type that tensors can hold.
+pub trait Element: Copy + 'static + sealed::Sealed {
+    /// Its name in `variants.yaml`.
+    const DTYPE: Dtype;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! elements {
+    ($($type:ty = $dtype:ident),+) => {$(
+        impl sealed::Sealed for $type {}
+
+        impl Element for $type {
+            const DTYPE: Dtype = Dtype::$dtype;
+        }
+    )+};
+}
+elements!(half::f16 = F16, half::bf16 = Bf16, f32 = F32);

@@ -1,0 +1,107 @@
+use std::fmt::{self, Debug};
+
+use attn_spec::NoKernel;
+use attn_spec::text::distinct;
+use cudarc::driver::DriverError;
+
+/// The result of loading or calling a kernel.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a kernel was not loaded or launched. Except for [`ErrorKind::Driver`], nothing was enqueued.
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    rules: Vec<String>,
+    status: Option<DriverError>,
+}
+
+/// The kinds of [`Error`], each with its own sort of remedy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A rule, or one of your guards, refuses this on this device. Building more would not help.
+    Unsupported,
+    /// It could run, and is not in the build: add it to `variants.yaml` or the architecture list.
+    NotBuilt,
+    /// The arguments contradict one another, or do not fit their buffers.
+    InvalidArgument,
+    /// The machine has no CUDA driver, or no such GPU.
+    NoDevice,
+    /// A call to the driver failed.
+    Driver,
+}
+
+impl Error {
+    /// What sort of error this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The ids of the rules and guards that refused.
+    pub fn rules(&self) -> impl Iterator<Item = &str> {
+        self.0.rules.iter().map(String::as_str)
+    }
+
+    /// The driver's status, if the driver failed.
+    pub fn driver_status(&self) -> Option<DriverError> {
+        self.0.status
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, message: message.into(), rules: Vec::new(), status: None }))
+    }
+
+    /// Out of line, so that the checks that lead here stay small.
+    #[cold]
+    pub(crate) fn invalid(message: fmt::Arguments) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message.to_string())
+    }
+
+    pub(crate) fn driver(doing: &str, status: DriverError) -> Self {
+        Self::new(ErrorKind::Driver, format!("{doing} failed with {:?}", status.0))
+            .with_status(status)
+    }
+
+    pub(crate) fn with_status(mut self, status: DriverError) -> Self {
+        self.0.status = Some(status);
+        self
+    }
+
+    pub(crate) fn no_kernel(why: &NoKernel) -> Self {
+        let kind = if why.not_built { ErrorKind::NotBuilt } else { ErrorKind::Unsupported };
+        let mut error = Self::new(kind, why.to_string());
+        let relevant =
+            why.rejections.iter().filter(|rejection| rejection.for_device || why.not_built);
+        error.0.rules =
+            distinct(relevant.flat_map(|r| &r.refusals).map(|refusal| refusal.rule.clone()));
+        error
+    }
+}
+
+impl From<DriverError> for Error {
+    fn from(status: DriverError) -> Self {
+        Self::driver("a call to the CUDA driver", status)
+    }
+}
+
+/// `main` and `unwrap` print this form, so it keeps the message readable.
+impl Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+/// Returns an invalid-argument error unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::Error::invalid(format_args!($($message)+)));
+        }
+    };
+}
+pub(crate) use require;

@@ -1,0 +1,77 @@
+use std::fmt::{self, Debug};
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+use miniz_oxide::inflate::decompress_to_vec_zlib;
+
+use crate::engine::Engine;
+use crate::signature::Reads;
+use crate::{Call, Element, Result, Signature, View};
+
+/// The kernels of the annotated type `K`, loaded in one context.
+///
+/// Clones share the loaded code, and any thread may call them. Load once for each GPU.
+pub struct Kernel<K> {
+    engine: Arc<Engine>,
+    signature: PhantomData<fn() -> K>,
+}
+
+impl<K: Signature> Kernel<K> {
+    /// Loads every kernel that a call on this device might need. `K::load` is the same.
+    ///
+    /// # Errors
+    ///
+    /// If none of them can run here. The error lists each one, with the reason and a remedy.
+    pub fn load(context: &Arc<CudaContext>) -> Result<Self> {
+        // Evaluated only when this is compiled to code, so `cargo check` and `cargo doc` need no nvcc.
+        const {
+            if let Some(why) = K::MISSING_TOOLKIT {
+                panic!("{}", why);
+            }
+        }
+        let engine = Engine::load(context, &K::table(), |name, form| {
+            let (.., packed) = K::IMAGES.iter().find(|image| (image.0, image.1) == (name, form))?;
+            decompress_to_vec_zlib(packed).ok()
+        })?;
+        Ok(Self { engine: Arc::new(engine), signature: PhantomData })
+    }
+
+    /// Begins a call of softmax(scale Q Kᵀ) V.
+    ///
+    /// `k` and `v` may have fewer heads than `q`: query head `h` then uses KV head
+    /// `h / (heads / kv_heads)`.
+    pub fn call<'a, Q: Element, Kv: Element>(
+        &'a self,
+        q: View<'a, Q>,
+        k: View<'a, Kv>,
+        v: View<'a, Kv>,
+    ) -> Call<'a, K, Q, Kv, K::Fresh>
+    where
+        K: Reads<Q, Kv>,
+    {
+        Call::new(&self.engine, q, k, v)
+    }
+
+    /// The context that it was loaded in.
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.engine.context()
+    }
+}
+
+impl<K> Clone for Kernel<K> {
+    fn clone(&self) -> Self {
+        Self { engine: self.engine.clone(), signature: PhantomData }
+    }
+}
+
+impl<K> Debug for Kernel<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Kernel<{}> on GPU {}",
+            std::any::type_name::<K>(),
+            self.engine.context().ordinal()
+        )
+    }
+}

@@ -1,0 +1,27 @@
+//! Views, validation, dispatch and launch, on cudarc.
+//!
+//! This crate serves attn's other packages, which pin it exactly. Its stable part is what `attn`
+//! re-exports.
+
+mod call;
+pub mod device;
+mod element;
+pub mod engine;
+mod error;
+mod kernel;
+pub mod reference;
+pub mod request;
+pub mod signature;
+mod slice;
+mod view;
+
+pub use call::Call;
+pub use cudarc;
+pub use device::context;
+pub use element::Element;
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use kernel::Kernel;
+pub use signature::Signature;
+pub use slice::{Slice, SliceMut};
+pub use view::{View, ViewMut};

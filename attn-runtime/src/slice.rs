@@ -1,0 +1,130 @@
+//! Borrowed device memory, from cudarc or from a raw pointer.
+
+use std::fmt::{self, Debug};
+
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
+
+use crate::Result;
+use crate::error::require;
+
+/// Device memory that a kernel may read. A reference to any cudarc slice or view converts into one.
+#[derive(Clone, Copy)]
+pub struct Slice<'a, T> {
+    source: Source<&'a dyn DevicePtr<T>>,
+    len: usize,
+}
+
+/// Device memory that a kernel may write. A mutable reference to a cudarc slice or view converts
+/// into one.
+pub struct SliceMut<'a, T> {
+    source: Source<&'a mut dyn DevicePtrMut<T>>,
+    len: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Source<B> {
+    Tracked(B),
+    Raw(u64),
+}
+
+/// An address, with the guard through which cudarc orders this use against those on other streams.
+/// The guard must live until the launch is enqueued.
+pub(crate) type Acquired<'a> = (u64, Option<SyncOnDrop<'a>>);
+
+impl<T> Slice<'_, T> {
+    /// `len` elements from the device address `address`.
+    ///
+    /// # Safety
+    ///
+    /// They must be readable in the context of the stream that they are used on, and stay allocated
+    /// and unwritten until the kernel has finished. Ordering against other streams is the caller's job.
+    pub unsafe fn from_raw(address: u64, len: usize) -> Self {
+        Self { source: Source::Raw(address), len }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn acquire<'s>(
+        &'s self,
+        name: &str,
+        stream: &'s CudaStream,
+    ) -> Result<Acquired<'s>> {
+        match self.source {
+            Source::Raw(address) => Ok((address, None)),
+            Source::Tracked(buffer) => {
+                same_context(name, buffer.stream(), stream)?;
+                let (address, guard) = buffer.device_ptr(stream);
+                Ok((address, Some(guard)))
+            }
+        }
+    }
+}
+
+impl<T> SliceMut<'_, T> {
+    /// `len` elements from the device address `address`.
+    ///
+    /// # Safety
+    ///
+    /// They must be writable in the context of the stream that they are used on, and stay allocated
+    /// and otherwise unused until the kernel has finished. Ordering against other streams is the
+    /// caller's job.
+    pub unsafe fn from_raw(address: u64, len: usize) -> Self {
+        Self { source: Source::Raw(address), len }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn acquire<'s>(
+        &'s mut self,
+        name: &str,
+        stream: &'s CudaStream,
+    ) -> Result<Acquired<'s>> {
+        match &mut self.source {
+            Source::Raw(address) => Ok((*address, None)),
+            Source::Tracked(buffer) => {
+                same_context(name, buffer.stream(), stream)?;
+                let (address, guard) = buffer.device_ptr_mut(stream);
+                Ok((address, Some(guard)))
+            }
+        }
+    }
+}
+
+fn same_context(name: &str, owner: &CudaStream, user: &CudaStream) -> Result<()> {
+    let (owner, user) = (owner.context(), user.context());
+    require!(
+        owner == user,
+        "{name} belongs to another context (GPU {}) than the stream (GPU {})",
+        owner.ordinal(),
+        user.ordinal()
+    );
+    Ok(())
+}
+
+impl<'a, T, B: DevicePtr<T>> From<&'a B> for Slice<'a, T> {
+    fn from(buffer: &'a B) -> Self {
+        Self { len: buffer.len(), source: Source::Tracked(buffer) }
+    }
+}
+
+impl<'a, T, B: DevicePtrMut<T>> From<&'a mut B> for SliceMut<'a, T> {
+    fn from(buffer: &'a mut B) -> Self {
+        Self { len: buffer.len(), source: Source::Tracked(buffer) }
+    }
+}
+
+impl<T> Debug for Slice<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Slice").field("len", &self.len).finish_non_exhaustive()
+    }
+}
+
+impl<T> Debug for SliceMut<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SliceMut").field("len", &self.len).finish_non_exhaustive()
+    }
+}

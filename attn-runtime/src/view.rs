@@ -1,0 +1,63 @@
+//! Tensors over device memory.
+
+use crate::request::Geometry;
+use crate::{Element, Result, Slice, SliceMut};
+
+/// A tensor that a kernel reads: batch, sequence, heads and head dim over a buffer that is known to
+/// hold them.
+///
+/// To begin partway into a buffer, as for K in a fused QKV projection, slice the buffer first.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a, T> {
+    pub(crate) memory: Slice<'a, T>,
+    pub(crate) geometry: Geometry,
+}
+
+/// A tensor that a kernel writes. No two of its elements share an address.
+#[derive(Debug)]
+pub struct ViewMut<'a, T> {
+    pub(crate) memory: SliceMut<'a, T>,
+    pub(crate) geometry: Geometry,
+}
+
+macro_rules! constructors {
+    ($view:ident over $slice:ident, checked by $check:ident) => {
+        impl<'a, T: Element> $view<'a, T> {
+            /// A contiguous `[batch, sequence, heads, dim]`.
+            pub fn bshd(memory: impl Into<$slice<'a, T>>, shape: [usize; 4]) -> Result<Self> {
+                Self::new(memory.into(), Geometry::contiguous(shape, [0, 1, 2])?)
+            }
+
+            /// A contiguous `[batch, heads, sequence, dim]`.
+            pub fn bhsd(memory: impl Into<$slice<'a, T>>, shape: [usize; 4]) -> Result<Self> {
+                Self::new(memory.into(), Geometry::contiguous(shape, [0, 2, 1])?)
+            }
+
+            /// A contiguous `[sequence, batch, heads, dim]`.
+            pub fn sbhd(memory: impl Into<$slice<'a, T>>, shape: [usize; 4]) -> Result<Self> {
+                Self::new(memory.into(), Geometry::contiguous(shape, [1, 0, 2])?)
+            }
+
+            /// `[batch, sequence, heads, dim]` with a stride in elements for each. The last must be 1.
+            pub fn strided(
+                memory: impl Into<$slice<'a, T>>,
+                shape: [usize; 4],
+                strides: [usize; 4],
+            ) -> Result<Self> {
+                Self::new(memory.into(), Geometry::strided(shape, strides)?)
+            }
+
+            /// `[batch, sequence, heads, dim]`, whatever the order in memory.
+            pub fn shape(&self) -> [usize; 4] {
+                self.geometry.shape()
+            }
+
+            fn new(memory: $slice<'a, T>, geometry: Geometry) -> Result<Self> {
+                geometry.$check(memory.len())?;
+                Ok(Self { memory, geometry })
+            }
+        }
+    };
+}
+constructors!(View over Slice, checked by check_readable);
+constructors!(ViewMut over SliceMut, checked by check_writable);

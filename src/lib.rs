@@ -1,0 +1,75 @@
+//! Specialised CUDA attention kernels, generated when your crate is built.
+//!
+//! A `variants.yaml` lists the kernels that you want, [`macro@attention_kernel`] gives one of them a
+//! type, and [`Kernel::call`] runs it on [`View`]s of cudarc buffers. What cannot work is never
+//! compiled: it is refused at build time, by the type system or before the launch, with a reason and
+//! a remedy.
+//!
+//! ```no_run
+//! use attn::{View, ViewMut, attention_kernel, bf16};
+//!
+//! #[attention_kernel(variant = "prefill", dtype = bf16, head_dim = 128, mask = causal)]
+//! struct Prefill;
+//!
+//! # fn main() -> attn::Result<()> {
+//! let context = attn::context(0)?;
+//! let stream = context.default_stream();
+//! let prefill = Prefill::load(&context)?;
+//!
+//! let (q_shape, kv_shape) = ([1, 512, 32, 128], [1, 512, 8, 128]);
+//! let zeros = |shape: [usize; 4]| stream.alloc_zeros::<bf16>(shape.iter().product());
+//! let (q, k, v, mut out) = (zeros(q_shape)?, zeros(kv_shape)?, zeros(kv_shape)?, zeros(q_shape)?);
+//!
+//! prefill
+//!     .call(View::bshd(&q, q_shape)?, View::bshd(&k, kv_shape)?, View::bshd(&v, kv_shape)?)
+//!     .launch(&stream, ViewMut::bshd(&mut out, q_shape)?)?;
+//! # Ok(())
+//! # }
+//! ```
+
+/// Makes a unit struct stand for some of the kernels in a `variants.yaml`.
+///
+/// The file is the one that the crate's build script passed to `attn_build::compile`; without one,
+/// it is the default variants. `variant` names an entry, and any other key of the file narrows it.
+/// The struct gains `load`, which gives a [`Kernel`].
+///
+/// What the annotation leaves open is chosen for each call among the values that were built: dtypes
+/// and head dim from the tensors, and the mask with [`Call::mask`].
+///
+/// ```no_run
+/// use attn::cudarc::driver::CudaStream;
+/// use attn::{Kernel, Mask, View, ViewMut, attention_kernel, f16};
+///
+/// #[attention_kernel(variant = "prefill", dtype = f16)]
+/// struct AnyPrefill;
+///
+/// fn self_attention(
+///     kernel: &Kernel<AnyPrefill>,
+///     stream: &CudaStream,
+///     x: View<f16>,
+///     out: ViewMut<f16>,
+/// ) -> attn::Result<()> {
+///     kernel.call(x, x, x).mask(Mask::Causal).launch(stream, out)
+/// }
+/// ```
+///
+/// Naming something that was built for no architecture is a compile error on that argument.
+pub use attn_macros::attention_kernel;
+pub use attn_runtime::{
+    Call, Element, Error, ErrorKind, Kernel, Result, Signature, Slice, SliceMut, View, ViewMut,
+    bf16, context, cudarc, f16,
+};
+pub use attn_spec::{Dtype, HeadDim, Layout, Mask, Softmax, Version, cudnn};
+
+/// The bounds that type a call, for code that is generic over kernels.
+pub mod signature {
+    #[doc(hidden)]
+    pub use attn_runtime::signature::{AMask, Needs, Nothing};
+    pub use attn_runtime::signature::{ChoosesMask, Complete, Reads, Writes};
+}
+
+#[doc(hidden)]
+#[path = "private.rs"]
+pub mod __private;
+
+include!(concat!(env!("OUT_DIR"), "/default_catalogue.rs"));

@@ -1,0 +1,9 @@
+# The kernels that annotations refer to in a crate without a variants.yaml of its own.
+version: 1
+archs: [sm_80, sm_89, sm_90a, sm_120] # TORCH_CUDA_ARCH_LIST overrides this
+
+variants:
+  prefill:
+    dtype: [f16, bf16]
+    head_dim: [64, 128]
+    mask: [none, causal]
