@@ -34,11 +34,6 @@ pub(crate) fn decode(dtype: Dtype, bytes: &[u8]) -> Vec<f64> {
     }
 }
 
-/// A draw from the standard normal distribution.
-pub(crate) fn gaussian(random: &mut fastrand::Rng) -> f64 {
-    (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
-}
-
 /// One forward call with its memory on the device, ready to launch any number of times.
 pub(crate) struct DeviceCall<'a> {
     gpu: &'a Gpu,

@@ -124,9 +124,14 @@ fn not_listed(plan: &Plan, variant: &str, pin: &Pin, pinned: Settings, others: &
     )
 }
 
+/// Each rule once, in the words that it has for the first architecture.
 fn explain(refusals: Vec<&Refusal>) -> String {
+    let rules = distinct(refusals.iter().map(|refusal| &refusal.rule));
+    let refusals = rules
+        .into_iter()
+        .filter_map(|rule| refusals.iter().copied().find(|refusal| refusal.rule == *rule));
     let lines = |Refusal { rule, reason, remedy }: &Refusal| {
         format!("\nreason: {reason} [{rule}]\nremedy: {remedy}")
     };
-    refusals.into_iter().map(lines).collect()
+    refusals.map(lines).collect()
 }

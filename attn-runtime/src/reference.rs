@@ -37,6 +37,11 @@ pub fn round_to(dtype: Dtype, value: f64) -> f64 {
     }
 }
 
+/// A draw from the standard normal distribution, given a source of uniform draws from [0, 1).
+pub fn gaussian(mut uniform: impl FnMut() -> f64) -> f64 {
+    (-2.0 * (1.0 - uniform()).ln()).sqrt() * (std::f64::consts::TAU * uniform()).cos()
+}
+
 /// The inputs of one forward call.
 #[derive(Clone, Debug)]
 pub struct Problem {

@@ -51,7 +51,10 @@ impl Machine {
         let name = thread.name().expect("the test harness names a test's thread after it");
         let simulation = Simulation::new(self).unwrap();
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args([name, "--exact", "--nocapture"]).env(CHILD, &identity);
+        command
+            .args([name, "--exact", "--nocapture"])
+            .env(CHILD, &identity)
+            .env("RUST_BACKTRACE", "0");
         let output = simulation.apply(&mut command).unwrap().output().unwrap();
         let (printed, messages) =
             (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
@@ -59,7 +62,11 @@ impl Machine {
         let passed =
             output.status.success() && printed.contains("ok. 1 passed") && stats.unseen_faults == 0;
         // The child's own summary is left out, so that nobody counts its test twice.
-        assert!(passed, "failed with {} on {identity}:\n{messages}", output.status);
+        assert!(
+            passed,
+            "{} and {} unseen faults on {identity}:\n{messages}",
+            output.status, stats.unseen_faults
+        );
         Some(Outcome { messages: messages.into_owned(), stats })
     }
 }

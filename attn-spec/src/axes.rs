@@ -160,13 +160,8 @@ axis! {
 }
 
 impl Family {
-    /// The families to try for this value, fastest first.
-    pub(crate) fn candidates(self) -> Vec<Self> {
-        match self {
-            Self::Auto => vec![Self::Wgmma, Self::Mma],
-            named => vec![named],
-        }
-    }
+    /// The families that `auto` tries, fastest first.
+    pub(crate) const AUTOMATIC: [Self; 2] = [Self::Wgmma, Self::Mma];
 }
 
 /// The width of a head.

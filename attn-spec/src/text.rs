@@ -41,7 +41,9 @@ pub fn closest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> Op
     choices
         .into_iter()
         .map(|choice| (strsim::damerau_levenshtein(&word, &normalise(choice)), choice))
-        .filter(|&(distance, choice)| distance <= choice.len().div_ceil(3))
+        .filter(|&(distance, choice)| {
+            distance <= choice.len().div_ceil(3) || (choice.len() > 3 && word.starts_with(choice))
+        })
         .min_by_key(|&(distance, _)| distance)
         .map(|(_, choice)| choice)
 }

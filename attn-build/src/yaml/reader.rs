@@ -129,7 +129,11 @@ impl Reader<'_> {
             if (2..10).contains(&parts.len()) && parts.iter().all(|part| parse(part).is_ok()) {
                 self.report(
                     node.at,
-                    format!("{what}: {error} For several, write `[{}]`", parts.join(", ")),
+                    format!(
+                        "{what}: {} is several values; write `[{}]`",
+                        quote(text),
+                        parts.join(", ")
+                    ),
                 );
             } else {
                 self.report(node.at, format!("{what}: {error}"));

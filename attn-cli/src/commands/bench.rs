@@ -3,6 +3,7 @@ use std::time::{Duration, Instant};
 
 use attn_runtime::ErrorKind;
 use attn_runtime::engine::Engine;
+use attn_runtime::reference::gaussian;
 use attn_runtime::request::Options;
 use attn_spec::{Config, Mask};
 use serde_json::json;
@@ -10,7 +11,7 @@ use serde_json::json;
 use crate::failure::{Failure, Result};
 use crate::gpu::{Gpu, Source};
 use crate::output::{print, table, tell};
-use crate::tensor::{DeviceCall, HostTensor, encode, gaussian};
+use crate::tensor::{DeviceCall, HostTensor, encode};
 
 /// Time every kernel on the present device
 #[derive(clap::Args)]
@@ -102,7 +103,7 @@ fn time(
         let count: usize = shape.iter().product();
         let pattern = encode(
             config.dtype,
-            &(0..count.min(100_003)).map(|_| gaussian(&mut random)).collect::<Vec<_>>(),
+            &(0..count.min(100_003)).map(|_| gaussian(|| random.f64())).collect::<Vec<_>>(),
         );
         let mut bytes = pattern.repeat(count.div_ceil(100_003));
         bytes.truncate(count * config.dtype.bytes() as usize);

@@ -2,20 +2,23 @@ use std::path::Path;
 
 use attn_runtime::ErrorKind;
 use attn_runtime::engine::Engine;
-use attn_runtime::reference::{Problem, Solution, Tensor, round_to};
+use attn_runtime::reference::{Problem, Solution, Tensor, gaussian, round_to};
 use attn_runtime::request::Options;
 use attn_spec::{Config, Dtype};
 
 use crate::failure::{Failure, Result};
 use crate::gpu::{Gpu, Source};
 use crate::output::print;
-use crate::tensor::{DeviceCall, HostTensor, decode, encode, gaussian};
+use crate::tensor::{DeviceCall, HostTensor, decode, encode};
 
 /// Check every kernel on the present device against the f64 reference
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     #[command(flatten)]
     source: Source,
+    /// Leave out the large shape that a real GPU gets, as under a sanitizer
+    #[arg(long)]
+    quick: bool,
 }
 
 /// Batch, queries, keys, heads and KV heads.
@@ -31,8 +34,10 @@ pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
     let kernels = arguments.source.read(variants)?;
     let gpu = Gpu::open()?;
     let catalogue = gpu.catalogue(kernels, |_| Ok(()))?;
-    let shapes: Vec<Shape> =
-        SHAPES.into_iter().chain((!gpu.is_simulated()).then_some(LARGE)).collect();
+    let shapes: Vec<Shape> = SHAPES
+        .into_iter()
+        .chain((!(arguments.quick || gpu.is_simulated())).then_some(LARGE))
+        .collect();
     print(format!("on {}", gpu.name))?;
 
     let (mut passed, mut failed) = (0, 0);
@@ -80,7 +85,7 @@ fn check(
         Tensor::from_fn(shape, |[_, token, ..]| {
             round_to(
                 config.dtype,
-                gaussian(&mut random) * (1.0 + growth * token as f64 / kv_len as f64),
+                gaussian(|| random.f64()) * (1.0 + growth * token as f64 / kv_len as f64),
             )
         })
     };

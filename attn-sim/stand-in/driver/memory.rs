@@ -97,16 +97,31 @@ impl Driver {
         self.write_later(stream, to, bytes, move |allocation| allocation.fill(to, bytes, &pattern))
     }
 
-    /// The context that owns the allocation at `address`.
-    fn owner(&self, address: u64) -> Result<Handle> {
+    /// Frees in the order of `stream`, or else once all work that could use the memory is done.
+    fn free(&mut self, address: u64, stream: Option<Handle>) -> Result {
+        if address == 0 {
+            return Ok(());
+        }
         let owns = |context: &super::Context| {
             context.memory.find(address, 0).is_ok_and(|allocation| allocation.base == address)
         };
-        let found =
+        let owner =
             self.contexts.iter().find(|(_, context)| owns(context)).map(|(&handle, _)| handle);
-        found.ok_or_else(|| {
+        let owner = owner.ok_or_else(|| {
             Status::InvalidValue.because(format!("{address:#x} is not the start of an allocation"))
-        })
+        })?;
+        if let Some(stream) = stream
+            && self.stream_context(stream)? == owner
+        {
+            let work = move |context: &mut super::Context| {
+                context.memory.remove(address);
+                Ok(())
+            };
+            return self.enqueue(stream, None, Box::new(work)).map(drop);
+        }
+        self.run_all(owner);
+        self.context(owner)?.memory.remove(address);
+        self.check(owner)
     }
 
     fn allocate_host(&mut self, result: Out<*mut u8>, bytes: usize) -> Result {
@@ -136,22 +151,8 @@ api! {
         });
         result.set(allocation?.base)
     };
-    fn cuMemFree_v2(address: u64) |driver| {
-        if address == 0 {
-            return Ok(());
-        }
-        let context = driver.owner(address)?;
-        driver.run_all(context);
-        driver.context(context)?.memory.remove(address);
-        driver.check(context)
-    };
-    fn cuMemFreeAsync(address: u64, stream: Handle) |driver| {
-        if address == 0 {
-            return Ok(());
-        }
-        driver.owner(address)?;
-        driver.enqueue(stream, None, Box::new(move |context| context.memory.remove(address).map(drop).ok_or(Status::InvalidValue))).map(drop)
-    };
+    fn cuMemFree_v2(address: u64) |driver| driver.free(address, None);
+    fn cuMemFreeAsync(address: u64, stream: Handle) |driver| driver.free(address, Some(stream));
     fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) |driver| {
         let context = driver.current()?;
         let context = driver.context(context)?;

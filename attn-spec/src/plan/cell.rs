@@ -2,8 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::rules::{Condition, Facts, Refusal, Rule, judge};
-use crate::{Arch, Architecture, Config, Kernel, Settings, Sm, Target, Variant};
+use crate::rules::{Condition, Facts, Refusal, Rule, judge, refusals_on_every_target};
+use crate::{
+    Arch, Architecture, Config, Family, Kernel, Key, Settings, Sm, Target, Value, Variant,
+};
 
 /// What became of one wanted kernel on one architecture.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,7 +103,7 @@ impl Cell {
     /// What `config`, one of the candidates', changes of what was asked for.
     pub fn overrides(&self, config: &Config) -> Settings {
         let mut config = *config;
-        if self.config.family.candidates().contains(&config.family) {
+        if self.config.family == Family::Auto && Family::AUTOMATIC.contains(&config.family) {
             config.family = self.config.family;
         }
         Settings::from(&config)
@@ -121,6 +123,8 @@ pub(super) struct Site<'a> {
     arch: Arch,
     /// The devices for which no other entry of the list is closer.
     devices: Vec<Sm>,
+    /// What `auto` tries here: the families that exist on this architecture, or else the most general.
+    auto: Vec<Family>,
     known: Facts,
     guards: &'a [Rule],
 }
@@ -135,15 +139,25 @@ impl<'a> Site<'a> {
             best.is_some() && arch.rank_on(device) == best
         };
         let devices = Architecture::ALL.iter().map(|row| row.sm).filter(serves).collect();
-        Self { arch, devices, known, guards }
+        let exists = |&family: &Family| {
+            let mut facts = known;
+            facts.settings.set(Key::Family, Value::Family(family));
+            family == Family::Mma || refusals_on_every_target(&[], facts, arch.target).is_none()
+        };
+        let auto = Family::AUTOMATIC.into_iter().filter(exists).collect();
+        Self { arch, devices, auto, known, guards }
     }
 
     pub(super) fn plan(&self, variant: &Variant, asked: Config) -> Cell {
         let overridden = variant.otherwise.iter().map(|overrides| (asked.with(overrides), true));
         let configs =
             [(asked, false)].into_iter().chain(overridden).flat_map(|(config, fallback)| {
-                let families = config.family.candidates().into_iter();
-                families.map(move |family| (Config { family, ..config }, fallback))
+                let families = if config.family == Family::Auto {
+                    self.auto.clone()
+                } else {
+                    vec![config.family]
+                };
+                families.into_iter().map(move |family| (Config { family, ..config }, fallback))
             });
 
         let mut candidates: Vec<Candidate> = Vec::new();

@@ -193,7 +193,6 @@ impl Facts {
             "arch" => Some(self.target?.to_string()),
             "device" => Some(self.device?.to_string()),
             "device_number" => Some(self.device?.dotted()),
-            "toolkit_major" => Some(self.version(Quantity::Toolkit)?.major().to_string()),
             "first_toolkit" => {
                 let target = self.target?;
                 Some(Architecture::of(target.sm)?.first_toolkit(target.suffix)?.to_string())

@@ -150,11 +150,11 @@ fn devices() -> Vec<BuiltIn> {
             ),
         rule("driver-too-old", [DriverMajorTooOld])
             .because("the kernels were compiled with CUDA {toolkit}, and the driver supports only {driver}")
-            .remedy("upgrade the driver to CUDA {toolkit_major}.0 or later, or build with an older toolkit")
+            .remedy("upgrade the driver to the toolkit's major version, or build with an older toolkit")
             .examples(["toolkit=13.0 driver=12.9"], ["toolkit=13.1 driver=13.0", "toolkit=12.8 driver=12.0"]),
         rule("driver-too-old-for-ptx", [NeedsJit, Exceeds(Quantity::Toolkit, Quantity::Driver)])
             .because("only PTX serves {device}, and a CUDA {driver} driver cannot compile PTX from CUDA {toolkit}")
-            .remedy("add {device_number} to the architecture list, or upgrade the driver to CUDA {toolkit}")
+            .remedy("add {device_number} to the architecture list, or upgrade the driver to the toolkit's version")
             .examples(
                 ["arch=8.0 has_ptx=1 device=9.0 toolkit=12.8 driver=12.6"],
                 ["arch=8.0 has_ptx=1 device=9.0 toolkit=12.8 driver=12.8", "arch=8.0 device=8.9 toolkit=12.8 driver=12.6"],

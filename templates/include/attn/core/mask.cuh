@@ -32,7 +32,8 @@ template <MaskKind Kind> struct Mask {
   ATTN_DEVICE int seen_by_all(int first_row) const { return max(0, end(first_row)); }
 
   // Hides keys in a tile of scores whose corner is at (`first_row`, `first_key`).
-  template <class Scores> ATTN_DEVICE void apply(Scores& scores, int first_row, int first_key) const {
+  template <class Scores>
+  ATTN_DEVICE void apply(Scores& scores, int first_row, int first_key) const {
     ATTN_UNROLL
     for (int r = 0; r < Scores::kRows; ++r) {
       const int visible = end(first_row + Scores::row_of(r)) - first_key - Scores::column_of(0);

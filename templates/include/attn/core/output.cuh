@@ -23,9 +23,9 @@ ATTN_DEVICE void stage_output(const Output& output, Tile tile, int tile_row) {
 }
 
 // Writes the log-sum-exp of the rows from `first_row`, if the caller asked for it.
-template <class Output>
-ATTN_DEVICE void store_lse(const float (&lse)[Output::kRows], const ForwardParams& p,
-                           const Work& work, int first_row) {
+template <class Output> ATTN_DEVICE void store_lse(const float (&lse)[Output::kRows],
+                                                   const ForwardParams& p, const Work& work,
+                                                   int first_row) {
   if (p.lse == 0 || Output::column_of(0) != 0) return;
   float* head = reinterpret_cast<float*>(p.lse) + i64(work.batch * p.heads + work.head) * p.q_len;
   ATTN_UNROLL

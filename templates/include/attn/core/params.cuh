@@ -1,6 +1,71 @@
+// Kernel parameters. Generated from attn-spec/src/params.rs by `cargo xtask generate`.
 #pragma once
+
+#include <stddef.h>
+
 #include <attn/ptx/base.cuh>
+
 namespace attn {
-struct Tensor { u64 address; i64 batch_stride; i64 token_stride; i64 head_stride; };
-struct ForwardParams { Tensor q, k, v, out; u64 lse; i32 batch, heads, group, q_len, kv_len, q_tiles, section_heads; float scale_log2; };
-}
+
+// A tensor of [batch, token, head, dim] whose last axis is contiguous.
+struct Tensor {
+  // Of its first element, in device memory.
+  u64 address;
+  // In bytes, like the other strides.
+  i64 batch_stride;
+  // From one token to the next.
+  i64 token_stride;
+  // From one head to the next.
+  i64 head_stride;
+};
+static_assert(sizeof(Tensor) == 32);
+static_assert(offsetof(Tensor, address) == 0);
+static_assert(offsetof(Tensor, batch_stride) == 8);
+static_assert(offsetof(Tensor, token_stride) == 16);
+static_assert(offsetof(Tensor, head_stride) == 24);
+
+// One forward call.
+struct ForwardParams {
+  // Queries.
+  Tensor q;
+  // Keys.
+  Tensor k;
+  // Values.
+  Tensor v;
+  // The result.
+  Tensor out;
+  // The address of a dense f32 [batch, head, query], or 0.
+  u64 lse;
+  // Sequences.
+  i32 batch;
+  // Query heads.
+  i32 heads;
+  // Query heads for each KV head.
+  i32 group;
+  // Queries in a sequence.
+  i32 q_len;
+  // Keys in a sequence.
+  i32 kv_len;
+  // Tiles of queries in a sequence.
+  i32 q_tiles;
+  // Query heads, counted across the batch, that are scheduled together.
+  i32 section_heads;
+  // The softmax scale times log2(e).
+  float scale_log2;
+};
+static_assert(sizeof(ForwardParams) == 168);
+static_assert(offsetof(ForwardParams, q) == 0);
+static_assert(offsetof(ForwardParams, k) == 32);
+static_assert(offsetof(ForwardParams, v) == 64);
+static_assert(offsetof(ForwardParams, out) == 96);
+static_assert(offsetof(ForwardParams, lse) == 128);
+static_assert(offsetof(ForwardParams, batch) == 136);
+static_assert(offsetof(ForwardParams, heads) == 140);
+static_assert(offsetof(ForwardParams, group) == 144);
+static_assert(offsetof(ForwardParams, q_len) == 148);
+static_assert(offsetof(ForwardParams, kv_len) == 152);
+static_assert(offsetof(ForwardParams, q_tiles) == 156);
+static_assert(offsetof(ForwardParams, section_heads) == 160);
+static_assert(offsetof(ForwardParams, scale_log2) == 164);
+
+}  // namespace attn

@@ -6,8 +6,8 @@
 namespace attn {
 
 // `Rows` rows of `RowBytes`, cut into panels 128 bytes wide that lie one after another. Within a
-// panel, chunk c of row r is stored at position c ^ (r % 8): eight rows of one column, which is what
-// `ldmatrix` reads at once, then cover all 32 banks, and so do the eight chunks of one row.
+// panel, chunk c of row r is stored at position c ^ (r % 8): eight rows of one column, which is
+// what `ldmatrix` reads at once, then cover all 32 banks, and so do the eight chunks of one row.
 template <int Rows, int RowBytes> struct SharedTile {
   static constexpr int kPanelRowBytes = 128;
   static constexpr int kPanelChunks = kPanelRowBytes / sizeof(Chunk);

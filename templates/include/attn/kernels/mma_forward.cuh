@@ -54,15 +54,16 @@ template <class Config> class MmaForward {
   ATTN_DEVICE void run() {
     const int end = mask_.seen_by_any(block_row(), kTileRows);
     // An interior tile is visible to every row, and the K tile fetched behind it is whole.
-    const int interior_end = min(mask_.seen_by_all(block_row()), end - kTileKeys);
+    const int interior_tiles =
+        max(0, min(mask_.seen_by_all(block_row()), end - kTileKeys)) / kTileKeys;
 
     fetch_first_tiles(end);
     output_.clear();
-    int key = 0;
+    // Counting down, because ptxas for sm_120 otherwise peels an iteration off this loop.
     ATTN_NO_UNROLL
-    for (; key + kTileKeys <= interior_end; key += kTileKeys) attend<false>(key, end);
+    for (int left = interior_tiles; left > 0; --left) attend<false>(0, 0);
     ATTN_NO_UNROLL
-    for (; key < end; key += kTileKeys) attend<true>(key, end);
+    for (int key = interior_tiles * kTileKeys; key < end; key += kTileKeys) attend<true>(key, end);
     write_results();
   }
 
@@ -92,7 +93,7 @@ template <class Config> class MmaForward {
   }
 
   // One tile of keys, whose K has arrived. The barrier that says that one buffer is full also says
-  // that every warp has finished with the other.
+  // that every warp has finished with the other. Only a boundary tile needs to know where it is.
   template <bool Boundary> ATTN_DEVICE void attend(int key, int end) {
     // On the diagonal, the upper warps run out of keys before the lower ones.
     const bool has_work = !Boundary || key < mask_.seen_by_any(first_row(), kWarpRows);
@@ -148,9 +149,9 @@ template <class Config> class MmaForward {
   }
 
   // Adds left * right to the 16 columns of `result` from 16 * `across`.
-  template <class Result>
-  static ATTN_DEVICE void multiply_blocks(Result& result, int across,
-                                          const u32 (&left)[kRowBlocks][4], const u32 (&right)[4]) {
+  template <class Result> static ATTN_DEVICE void multiply_blocks(Result& result, int across,
+                                                                  const u32 (&left)[kRowBlocks][4],
+                                                                  const u32 (&right)[4]) {
     ATTN_UNROLL
     for (int m = 0; m < kRowBlocks; ++m) {
       ptx::mma<Element>(result.block[m][2 * across], left[m], right[0], right[1]);

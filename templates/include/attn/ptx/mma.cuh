@@ -20,10 +20,11 @@ ATTN_DEVICE void load_matrices_transposed(u32 (&m)[4], u32 address) {
                : "memory");
 }
 
-#define ATTN_MMA_M16N8K16(type)                                              \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32" \
+#define ATTN_MMA_M16N8K16(type)                                                   \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type             \
+               ".f32"                                                             \
                " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])              \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                   \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 // d (16 x 8) += a (16 x 16) * b (16 x 8).

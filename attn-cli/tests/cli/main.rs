@@ -1,0 +1,12 @@
+//! The `attn` command, as a user runs it.
+
+#![cfg(unix)]
+
+mod budgets;
+mod build;
+mod doctor;
+mod explain;
+mod plan;
+mod run;
+#[path = "../support/mod.rs"]
+mod support;

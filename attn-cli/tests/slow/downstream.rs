@@ -1,0 +1,128 @@
+//! A user's crate, outside the workspace.
+
+use std::fs;
+
+use crate::cargo;
+use crate::support::{ATTN, Finish, Scratch, nvcc};
+
+const VARIANTS: &str = "version: 1\narchs: [sm_89]\nvariants:\n  prefill: { dtype: bf16, head_dim: 128, mask: causal }\n";
+
+/// The quick-start program, with or without a build script.
+fn user_crate(own_variants: bool) -> Scratch {
+    let (scratch, root) = (Scratch::new(VARIANTS), xtask::root());
+    let mut manifest = format!(
+        "[package]\nname = 'user'\nedition = '2024'\n[dependencies]\nattn-kernels = {{ path = {root:?}, default-features = {} }}\n",
+        !own_variants
+    );
+    if own_variants {
+        manifest += &format!(
+            "[build-dependencies]\nattn-build = {{ path = {:?} }}\n",
+            root.join("attn-build")
+        );
+        scratch.write("build.rs", "fn main() { attn_build::compile(\"variants.yaml\"); }");
+    }
+    scratch.write("Cargo.toml", manifest);
+    scratch.write("Cargo.lock", fs::read(root.join("Cargo.lock")).unwrap());
+    scratch.write("src/main.rs", fs::read(root.join("examples/quickstart/src/main.rs")).unwrap());
+    scratch
+}
+
+fn run_on(scratch: &Scratch, gpu: &str) -> std::process::Command {
+    let mut command = scratch.command(ATTN);
+    command.args(["sim", "--gpu", gpu, "--"]).arg(xtask::target().join("downstream/debug/user"));
+    command
+}
+
+#[test]
+fn its_own_variants_follow_the_file_and_the_environment_and_compile_once() {
+    let scratch = user_crate(true);
+    let version = xtask::tools::toolkit().unwrap().version.to_string();
+    let counting = scratch.fake_nvcc(
+        "nvcc",
+        &version,
+        &format!(
+            "echo >> '{}'; exec '{}' \"$@\"",
+            scratch.path("compiles").display(),
+            nvcc().display()
+        ),
+    );
+    let compiles = || fs::read(scratch.path("compiles")).unwrap().len();
+    let build = |archs: &str| {
+        let mut command = cargo(&scratch, "", "build");
+        command
+            .env("NVCC", &counting)
+            .env("ATTN_CACHE_DIR", scratch.path("cache"))
+            .env("TORCH_CUDA_ARCH_LIST", archs);
+        command
+    };
+
+    build("").exits(0);
+    assert!(!build("").exits(0).err.contains("Compiling"));
+    run_on(&scratch, "l4").exits(0).prints("out[0] = 1");
+    run_on(&scratch, "a100").exits(1).says("NotBuilt");
+
+    build("7.0 8.0+PTX 8.9").exits(0).says("sm_70 is skipped");
+    cargo(&scratch, "", "clean --package user --package attn-kernels").exits(0);
+    build("8.9;8.0+PTX").exits(0);
+    fs::remove_dir_all(scratch.path("cache")).unwrap();
+    for gpu in ["a100", "b200"] {
+        run_on(&scratch, gpu).exits(0).prints("out[0] = 1");
+    }
+    assert_eq!(compiles(), 2);
+
+    build("7.0 8.9").env("ATTN_STRICT", "1").exits(101).says("strict is set");
+    scratch.write("variants.yaml", VARIANTS.replace("128", "64"));
+    build("").exits(101).says("was not built with `head_dim = 128`");
+    scratch.write("variants.yaml", VARIANTS.replace("mask", "maks"));
+    build("").exits(101).says("variants.yaml:4:42: unknown key `maks`");
+
+    scratch.write("variants.yaml", format!("{VARIANTS}guards: {{ id: '\"}}', when: {{ q_len: '>=64', arch: Ada }}, reason: \"a\\ncargo::error=b\", remedy: c }}"));
+    build("").exits(0);
+    run_on(&scratch, "l4").exits(1).says("Unsupported").says("a cargo::error=b; remedy: c");
+}
+
+#[test]
+fn without_nvcc_it_can_be_checked_and_documented_and_building_says_how_to_get_one() {
+    let scratch = user_crate(true);
+    let without_nvcc = |arguments: &str| {
+        let mut command = cargo(&scratch, "", arguments);
+        command.env("NVCC", "/nowhere/nvcc");
+        command
+    };
+    for arguments in ["check", "clippy -- -D warnings", "doc --no-deps"] {
+        without_nvcc(arguments).exits(0);
+    }
+    without_nvcc("build")
+        .exits(101)
+        .says("the kernels of `Prefill` were not compiled")
+        .says("attn toolkit install");
+    cargo(&scratch, "", "build").exits(0);
+}
+
+#[test]
+fn without_a_build_script_one_binary_serves_four_architectures() {
+    let scratch = user_crate(false);
+    cargo(&scratch, "", "build").exits(0);
+    for gpu in ["a100", "l4", "h100", "rtx5090"] {
+        run_on(&scratch, gpu).exits(0).prints("out[0] = 1");
+    }
+    if attn_runtime::device::count().is_err() {
+        scratch.command(xtask::target().join("downstream/debug/user")).exits(1).says("NoDevice");
+    }
+
+    cargo(&scratch, "", "build")
+        .env("ATTN_VARIANTS", "variants.yaml")
+        .exits(101)
+        .says("must be absolute");
+    scratch.write(
+        ".cargo/config.toml",
+        "[env]\nATTN_VARIANTS = { value = 'variants.yaml', relative = true }",
+    );
+    cargo(&scratch, "", "build").exits(0);
+    run_on(&scratch, "l4").exits(0);
+    run_on(&scratch, "a100").exits(1).says("NotBuilt");
+
+    let manifest = fs::read_to_string(scratch.path("Cargo.toml")).unwrap();
+    scratch.write("Cargo.toml", manifest.replace("= true", "= false"));
+    cargo(&scratch, "", "build").exits(101).says("this crate has no kernels to refer to");
+}

@@ -1,0 +1,47 @@
+//! Tests that have cargo build whole crates.
+
+#![cfg(unix)]
+
+mod downstream;
+mod install;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::fs;
+use std::process::Command;
+
+use support::{Finish, Scratch};
+
+/// Cargo in `folder` of `scratch`. All of these tests share one target folder, for the dependencies.
+fn cargo(scratch: &Scratch, folder: &str, arguments: &str) -> Command {
+    let mut command = xtask::cargo(arguments);
+    for name in attn_build::archs::VARIABLES {
+        command.env_remove(name);
+    }
+    command
+        .current_dir(scratch.path(folder))
+        .env("CARGO_TARGET_DIR", xtask::target().join("downstream"))
+        .env("CARGO_PROFILE_DEV_DEBUG", "0");
+    command
+}
+
+#[test]
+fn the_gpu_bundle_passes_its_rehearsal_without_rust() {
+    let scratch = Scratch::new("");
+    xtask::cargo("xtask gpu-bundle --out").arg(scratch.path("bundle")).exits(0);
+    let mut rehearsal = scratch.command(scratch.path("bundle/attn"));
+    rehearsal
+        .args(["sim", "--gpu", "l4", "--", "python3", "bundle/run_on_gpu.py"])
+        .env("CARGO", "none")
+        .exits(0);
+    let report = fs::read_to_string(scratch.path("bundle/report/report.md")).unwrap();
+    for words in [
+        "in the simulator, not on hardware",
+        "PTX corpus | passed",
+        "selftest | passed",
+        "recorded cases | passed",
+        "No speed was measured",
+    ] {
+        assert!(report.contains(words), "{report}");
+    }
+}

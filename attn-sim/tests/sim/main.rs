@@ -1,0 +1,74 @@
+//! The simulator, through cudarc, as a program sees it.
+
+mod driver;
+mod faults;
+mod instructions;
+mod parallel;
+
+use cudarc::driver::sys::CUresult;
+use cudarc::driver::{CudaContext, DriverError, LaunchConfig, PushKernelArg};
+use cudarc::nvrtc::Ptx;
+
+/// The line of `kernel`'s text on which the body begins.
+const FIRST_LINE: usize = 12;
+
+/// A kernel around `body`, which has the thread's index in `t`, its block's in `block`, a buffer at
+/// `buffer`, that thread's word of it at `own`, and 1,024 B of shared memory at `s`.
+fn kernel(target: &str, body: &str) -> String {
+    format!(
+        ".version 8.8
+        .target {target}
+        .address_size 64
+        .visible .entry test(.param .u64 address) {{
+        .reg .pred p<4>; .reg .b16 h<4>; .reg .b32 r<16>, t, s, block; .reg .b64 d<4>, buffer, own;
+        .shared .align 16 .b8 memory[1024];
+        mov.u32 t, %tid.x;
+        mov.u32 block, %ctaid.x;
+        mov.u32 s, memory;
+        ld.param.u64 buffer, [address];
+        mad.wide.u32 own, t, 4, buffer;
+        {body}
+        }}"
+    )
+}
+
+/// Runs `ptx` over a buffer of 256 words that count up from 0, and gives the buffer.
+fn launch(ptx: &str, blocks: u32, threads: u32) -> Result<Vec<u32>, CUresult> {
+    let run = || -> Result<_, DriverError> {
+        let context = CudaContext::new(0)?;
+        let stream = context.default_stream();
+        let function = context.load_module(Ptx::from_src(ptx))?.load_function("test")?;
+        let mut buffer = stream.clone_htod(&(0..256).collect::<Vec<u32>>())?;
+        let config = LaunchConfig {
+            grid_dim: (blocks, 1, 1),
+            block_dim: (threads, 1, 1),
+            shared_mem_bytes: 0,
+        };
+        // SAFETY: the kernel takes one pointer, and the simulator checks every access.
+        unsafe { stream.launch_builder(&function).arg(&mut buffer).launch(config) }?;
+        stream.clone_dtoh(&buffer)
+    };
+    run().map_err(|error| error.0)
+}
+
+#[test]
+fn triton_kernels_give_their_recorded_answers() {
+    let corpus = xtask::root().join("tests/data/ptx-corpus");
+    for (gpu, seed, summary) in
+        [("a100", Some(1), "8 passed, 0 failed"), ("l4", None, "12 passed, 0 failed")]
+    {
+        let simulation =
+            attn_sim::Simulation::new(attn_sim::Machine { seed, ..attn_sim::Machine::with(gpu) })
+                .unwrap();
+        let mut python = xtask::tools::python().unwrap();
+        let output = simulation
+            .apply(python.arg(corpus.join("run.py")).arg(&corpus))
+            .unwrap()
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success() && output.stdout.starts_with(summary.as_bytes()),
+            "{gpu}: {output:?}"
+        );
+    }
+}

@@ -1,0 +1,8 @@
+//! The kernels as a user calls them, in the simulator.
+
+mod addressing;
+mod dispatch;
+mod harness;
+mod numbers;
+mod properties;
+mod work;

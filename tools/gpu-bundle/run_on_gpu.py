@@ -1,0 +1,178 @@
+#!/usr/bin/env python3
+"""Check and time attn's kernels on this machine's GPU, and write a report.
+
+Needs nvcc and a CUDA driver. compute-sanitizer and PyTorch are used where they are present.
+Exits 0 if every step that could run passed. To rehearse without a GPU:
+
+    ./attn sim --gpu l4 -- python3 run_on_gpu.py
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+ATTN = str(HERE / "attn")
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    verdict: str  # passed, FAILED or not run
+    seconds: float = 0.0
+    detail: str = ""
+    output: str = ""
+
+
+class Session:
+    """Runs steps within one overall time limit, and keeps their logs."""
+
+    def __init__(self, out: Path, seconds: float) -> None:
+        self.out = out
+        self.deadline = time.monotonic() + seconds
+        self.steps: list[Step] = []
+
+    def record(self, step: Step) -> Step:
+        print(f"{step.verdict:8} {step.name} ({step.seconds:.0f} s) {step.detail}", flush=True)
+        self.steps.append(step)
+        return step
+
+    def run(self, name: str, command: list[str], limit: float, expect: int = 0) -> Step:
+        start = time.monotonic()
+        limit = min(limit, self.deadline - start)
+        if limit < 1:
+            return self.record(Step(name, "FAILED", detail="no time was left"))
+        process = subprocess.Popen(
+            command,
+            cwd=HERE,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+        try:
+            output, messages = process.communicate(timeout=limit)
+        except subprocess.TimeoutExpired:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            output, messages = process.communicate()
+            messages += f"\nstopped after {limit:.0f} s"
+        log = self.out / (re.sub(r"\W+", "-", name) + ".log")
+        log.write_text(f"$ {' '.join(command)}\n{output}{messages}", encoding="utf-8")
+        telling = messages if process.returncode and messages.strip() else output
+        last = telling.strip().rpartition("\n")[2]
+        verdict = "passed" if process.returncode == expect else "FAILED"
+        detail = last if len(last) > 1 else ""
+        return self.record(Step(name, verdict, time.monotonic() - start, detail, output))
+
+
+def find_sanitizer(doctor: str) -> str | None:
+    nvcc = re.search(r"CUDA \S+ at (.+), from", doctor)
+    beside = nvcc and shutil.which("compute-sanitizer", path=str(Path(nvcc[1]).parent))
+    return beside or shutil.which("compute-sanitizer")
+
+
+def check(session: Session) -> None:
+    python = sys.executable
+    session.run("PTX corpus", [python, "ptx-corpus/run.py", "ptx-corpus"], 60)
+    # selftest goes first, since it compiles every kernel in parallel and the cases then reuse them.
+    session.run("selftest", [ATTN, "selftest"], 150)
+    cases = [python, "cases/check.py", "--attn", ATTN, "--hardware", "--timeout", "60", "cases"]
+    session.run("recorded cases", cases, 120)
+
+
+def sanitize(session: Session, sanitizer: str | None, reserve: float) -> None:
+    """Runs selftest under each tool, leaving `reserve` seconds for what follows."""
+    for tool in ("memcheck", "racecheck"):
+        name = f"selftest under {tool}"
+        limit = min(60.0, session.deadline - time.monotonic() - reserve)
+        if sanitizer is None:
+            session.record(Step(name, "not run", detail="needs compute-sanitizer and a real GPU"))
+        else:
+            flags = ["--tool", tool, "--error-exitcode", "1", "--target-processes=application-only"]
+            session.run(name, [sanitizer, *flags, ATTN, "selftest", "--quick"], limit)
+
+
+def measure(session: Session, simulated: bool) -> list[Json]:
+    """Our timings, each with PyTorch's for the same shape where there is one."""
+    if simulated:
+        session.run("bench refuses the simulator", [ATTN, "bench", "--json"], 90, expect=1)
+        return []
+    ours = session.run("bench", [ATTN, "bench", "--json"], 90)
+    if ours.verdict != "passed":
+        return []
+    timings = session.out / "bench.json"
+    timings.write_text(ours.output, encoding="utf-8")
+    if importlib.util.find_spec("torch") is None:
+        session.record(Step("PyTorch baselines", "not run", detail="PyTorch is not installed"))
+    else:
+        session.run("PyTorch baselines", [sys.executable, "baselines.py", str(timings)], 120)
+    results: list[Json] = json.loads(timings.read_text(encoding="utf-8"))["results"]
+    return results
+
+
+def speed_table(results: list[Json]) -> list[str]:
+    def against(result: Json, backend: str) -> str:
+        theirs = result.get(f"{backend}_milliseconds")
+        return f"{theirs / result['milliseconds']:.2f}x" if theirs else "-"
+
+    rows = [
+        f"| {r['kernel']} | {r['batch']} | {r['length']} | {r['heads']} | {r['tflops']:.0f} "
+        f"| {against(r, 'flash')} | {against(r, 'cudnn')} |"
+        for r in results
+    ]
+    titles = "| Kernel | Batch | Length | Heads | TFLOP/s | Against flash | Against cuDNN |"
+    return [titles, "| --- " * 7 + "|", *rows] if rows else ["No speed was measured."]
+
+
+def write_report(session: Session, doctor: str, simulated: bool, results: list[Json]) -> Path:
+    where = "in the simulator, not on hardware" if simulated else "on hardware"
+    lines = [f"# attn {where}", "", "```", doctor.rstrip(), "```", ""]
+    lines += ["| Step | Verdict | Seconds | Detail |", "| --- " * 4 + "|"]
+    lines += [f"| {s.name} | {s.verdict} | {s.seconds:.0f} | {s.detail} |" for s in session.steps]
+    lines += ["", *speed_table(results), ""]
+    report = session.out / "report.md"
+    report.write_text("\n".join(lines), encoding="utf-8")
+    return report
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--out", type=Path, default=HERE / "report", help="the report's folder")
+    parser.add_argument("--seconds", type=float, default=470, help="the limit for the whole run")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    session = Session(arguments.out.resolve(), arguments.seconds)
+
+    doctor = session.run("doctor", [ATTN, "doctor"], 60).output
+    simulated = "(simulated)" in doctor
+    if not re.search(r"^ok +GPU 0", doctor, re.MULTILINE):
+        print(f"{doctor}error: there is no GPU to run on", file=sys.stderr)
+        return 1
+    check(session)
+    sanitize(session, None if simulated else find_sanitizer(doctor), reserve=150)
+    results = measure(session, simulated)
+    print(f"wrote {write_report(session, doctor, simulated, results)}")
+    return int(any(step.verdict == "FAILED" for step in session.steps))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,63 @@
+//! What development tasks and tests share: where things are, and tools that are fetched on demand.
+
+pub mod generated;
+pub mod tools;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+/// The root of the repository.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap_or(Path::new("."))
+}
+
+/// Cargo's target folder.
+pub fn target() -> PathBuf {
+    root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// `cargo` with these arguments, which have spaces between them, in the root.
+pub fn cargo(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO"));
+    command.args(arguments.split_whitespace()).current_dir(root());
+    // Cargo sets these for the program that it runs. Handed on to another cargo, they would make it
+    // rerun build scripts, or point it at the wrong catalogue.
+    for (name, _) in std::env::vars_os() {
+        let prefixes =
+            ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR", attn_spec::Manifest::DIRECTORY_VARIABLE];
+        if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// Runs `command`, and fails if it does.
+pub fn run(command: &mut Command) -> Result<()> {
+    let words: Vec<_> = [command.get_program()]
+        .into_iter()
+        .chain(command.get_args())
+        .map(|word| word.display().to_string())
+        .collect();
+    let status = command.status().with_context(|| format!("cannot start {}", words[0]))?;
+    ensure!(status.success(), "`{}` failed with {status}", words.join(" "));
+    Ok(())
+}
+
+/// Every file under `folder` that has this extension, leaving out build output and hidden folders.
+pub fn files(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for entry in std::fs::read_dir(folder)? {
+        let path = entry?.path();
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if path.is_dir() && name != "target" && !name.starts_with('.') {
+            found.extend(files(&path, extension)?);
+        } else if extension == "*" || path.extension().is_some_and(|own| own == extension) {
+            found.push(path);
+        }
+    }
+    found.sort();
+    Ok(found)
+}

@@ -1,0 +1,88 @@
+//! Development tasks.
+
+mod bundle;
+mod demo;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Parser;
+use xtask::{cargo, files, generated, root, run, tools};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build the default variants, and run a kernel on a real model's activations
+    Demo,
+    /// Run the tests; no GPU is needed, and nvcc is fetched if there is none
+    Test {
+        /// Leave out those that have cargo build whole crates
+        #[arg(long)]
+        quick: bool,
+    },
+    /// Run the tests that need micromamba, for CUDA 12.4 and sccache
+    TestConda,
+    /// Check formatting and lints of Rust, CUDA and Python
+    Lint,
+    /// Format the code, and rewrite the files that are made from it
+    Generate,
+    /// Make a folder that checks and times the kernels on a machine with a GPU
+    GpuBundle {
+        /// Where to put it [default: target/gpu-bundle]
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+    },
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo => demo::demo(),
+        Task::Test { quick: true } => test(""),
+        Task::Test { quick: false } => test("").and(test("--test slow -- --test-threads 1")),
+        Task::TestConda => test("--test conda"),
+        Task::Lint => lint(),
+        Task::Generate => generate(),
+        Task::GpuBundle { out } => {
+            bundle::make(&out.unwrap_or_else(|| xtask::target().join("gpu-bundle")))
+        }
+    }
+}
+
+fn test(arguments: &str) -> Result<()> {
+    let toolkit = tools::toolkit()?;
+    eprintln!("using CUDA {} at {}", toolkit.version, toolkit.nvcc.display());
+    let mut command = cargo(&format!("test --locked --workspace --no-fail-fast {arguments}"));
+    // The tests choose their own architectures and variants.
+    for name in attn_build::archs::VARIABLES.iter().chain(&["ATTN_STRICT", "ATTN_VARIANTS"]) {
+        command.env_remove(name);
+    }
+    run(&mut command)
+}
+
+fn lint() -> Result<()> {
+    run(&mut cargo("fmt --all --check"))?;
+    run(&mut cargo("clippy --locked --workspace --all-targets -- -D warnings"))?;
+    // A target that `cargo test` leaves out is not among "all targets" either.
+    run(&mut cargo("clippy --locked --workspace --test slow --test conda -- -D warnings"))?;
+    run(cargo("doc --locked --workspace --no-deps --lib").env("RUSTDOCFLAGS", "-D warnings"))?;
+    run(tools::linter("clang-format")?
+        .args(["--dry-run", "--Werror"])
+        .args(files(&root().join("templates"), "cuh")?))?;
+    let python = files(root(), "py")?;
+    run(tools::linter("ruff")?.arg("check").args(&python))?;
+    run(tools::linter("ruff")?.args(["format", "--check"]).args(&python))?;
+    run(tools::linter("mypy")?
+        .args(["--strict", "--ignore-missing-imports"])
+        .args(files(&root().join("tools"), "py")?))
+}
+
+fn generate() -> Result<()> {
+    run(&mut cargo("fmt --all"))?;
+    for (path, text) in generated::files()? {
+        if std::fs::read_to_string(&path).ok().as_ref() != Some(&text) {
+            attn_build::files::write_whole(&path, text.as_bytes())?;
+        }
+    }
+    run(tools::linter("clang-format")?.arg("-i").args(files(&root().join("templates"), "cuh")?))?;
+    run(tools::linter("ruff")?.arg("format").args(files(root(), "py")?))
+}
