@@ -89,7 +89,7 @@ planted! {
         xor.b32 r2, r0, 64;
         +> xor.b32 r2, r0, 32;
         !> ld.shared.u32 r2, [r2];"
-    a_read_before_the_copy_is_waited_for: "use of an async copy before its wait" by 0 in "
+    a_read_before_the_copy_is_waited_for: "use of an async copy before its wait" by 32 in "
         mad.lo.u32 r0, t, 4, s;
         cp.async.ca.shared.global [r0], [own], 4;
         cp.async.commit_group;
