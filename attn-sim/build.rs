@@ -19,6 +19,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     ]);
     rustc.args([
         "-Copt-level=3",
+        "-Ccodegen-units=1",
         "-Cstrip=symbols",
         "--cap-lints=allow",
         "--target",

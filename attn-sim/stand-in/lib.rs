@@ -10,3 +10,4 @@ mod isa;
 mod machine;
 mod protocol;
 mod ptx;
+mod tensor_map;

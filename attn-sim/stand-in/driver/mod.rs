@@ -31,6 +31,7 @@ mod queue;
 mod records;
 mod status;
 mod stream;
+mod tensor_map;
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};

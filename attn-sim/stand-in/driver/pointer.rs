@@ -10,6 +10,10 @@ use super::{Result, Status};
 pub(super) struct Out<T>(*mut T);
 
 impl<T: Copy> Out<T> {
+    pub(super) fn address(&self) -> usize {
+        self.0.addr()
+    }
+
     pub(super) fn set(self, value: T) -> Result {
         self.set_all(&[value])
     }

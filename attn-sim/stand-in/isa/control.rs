@@ -96,6 +96,17 @@ pub(super) fn barrier(inst: &mut Inst) -> Result<Action> {
 }
 
 pub(super) fn fence(inst: &mut Inst) -> Result<Action> {
+    if inst.take("proxy") {
+        inst.require(&["async"])?;
+        inst.needs_sm(90)?;
+        let covers_shared = inst.take_space() != crate::ptx::Space::Global;
+        return Ok(run(move |step| {
+            if covers_shared {
+                step.fence_async_proxy();
+            }
+            Ok(())
+        }));
+    }
     inst.take_ordering();
     inst.take_any(&["gl", "mbarrier_init"]);
     Ok(run(|step| {

@@ -9,6 +9,9 @@ use crate::ptx::Space;
 
 pub(super) fn copy(inst: &mut Inst) -> Result<Action> {
     inst.require(&["async"])?;
+    if inst.take("bulk") {
+        return super::bulk::bulk(inst);
+    }
     inst.needs_sm(80)?;
     match inst.take_any(&["commit_group", "wait_group", "wait_all", "mbarrier"]) {
         Some("commit_group") => Ok(run(|step| {

@@ -99,7 +99,14 @@ pub(crate) fn decode(
     decoder.block(&entry.body)?;
     let line = decoder.program.ops.last().map_or(1, |op| op.line);
     let mut program = decoder.program;
-    program.ops.push(Op { guard: None, action: Action::Exit, line, name: "exit".into() });
+    program.ops.push(Op {
+        guard: None,
+        action: Action::Exit,
+        line,
+        name: "exit".into(),
+        reads: [].into(),
+        writes: [].into(),
+    });
     program.dynamic_shared_offset =
         program.static_shared_bytes.next_multiple_of(decoder.dynamic_alignment);
     if end > 32_764 || program.local_bytes > 512 << 10 || program.static_shared_bytes > 48 << 10 {
@@ -290,12 +297,20 @@ impl<'m> Decoder<'m> {
             .map(|guard| inst.predicate(guard))
             .transpose()
             .map_err(at_line)?;
-        let op = |guard, action| Op { guard, action, line: *line, name: name.as_str().into() };
+        let op = |guard, action| Op {
+            guard,
+            action,
+            line: *line,
+            name: name.as_str().into(),
+            reads: [].into(),
+            writes: [].into(),
+        };
         if inst.opcode != "call" {
             let action = super::action(&mut inst)
                 .and_then(|action| inst.finish().map(|()| action))
                 .map_err(at_line)?;
-            self.program.ops.push(op(guard, action));
+            let (reads, writes) = (inst.reads.into(), inst.writes.into());
+            self.program.ops.push(Op { reads, writes, ..op(guard, action) });
             return Ok(());
         }
 

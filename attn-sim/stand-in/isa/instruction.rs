@@ -56,6 +56,9 @@ pub(super) struct Inst<'d, 'm> {
     pub(super) opcode: &'m str,
     modifiers: Vec<&'m str>,
     pub(super) operands: &'m [Operand],
+    /// The slots of the registers that have been decoded as sources, and as destinations.
+    pub(super) reads: Vec<u32>,
+    pub(super) writes: Vec<u32>,
 }
 
 impl<'d, 'm> Inst<'d, 'm> {
@@ -66,6 +69,8 @@ impl<'d, 'm> Inst<'d, 'm> {
             opcode: parts.next().unwrap_or_default(),
             modifiers: parts.collect(),
             operands: &instruction.operands,
+            reads: Vec::new(),
+            writes: Vec::new(),
         }
     }
 
@@ -81,6 +86,16 @@ impl<'d, 'm> Inst<'d, 'm> {
                 Err(format!("it needs sm_{sm} or later, and the module's target is sm_{target}"))
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Requires the `a` or `f` target of an architecture for which `has_it` holds.
+    pub(super) fn needs_specific_target(&self, names: &str, has_it: fn(u32) -> bool) -> Result<()> {
+        let target = self.decoder.module.target;
+        if target.suffix.is_some() && has_it(target.sm) {
+            Ok(())
+        } else {
+            Err(format!("it needs the target {names}"))
         }
     }
 
@@ -184,6 +199,7 @@ impl<'d, 'm> Inst<'d, 'm> {
             Operand::Name(name, 0) if name == "_" => return Ok(self.decoder.sink),
             Operand::Name(name, 0) => {
                 if let Symbol::Register(reg) = self.decoder.lookup(name)? {
+                    self.writes.push(reg.slot);
                     return Ok(reg);
                 }
             }
@@ -222,6 +238,7 @@ impl<'d, 'm> Inst<'d, 'm> {
             },
             _ => return Err("expected a register or a number".into()),
         };
+        self.reads.push(reg.slot);
         Ok(Source { reg, ty, offset: offset as u64 })
     }
 

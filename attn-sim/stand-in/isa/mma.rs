@@ -1,116 +1,14 @@
-//! `mma.sync`.
-//!
-//! In every shape, lane 4g + t holds neighbouring elements along k, as many as fill a register. For A,
-//! register r covers row g + 8(r % 2) and the (r / 2)th stretch of k; for B, column g and the rth
-//! stretch. Result i is at row g + 8(i / 2), column 2t + i % 2.
-//!
-//! Products are summed in f32 to nearest. Tensor cores align and truncate, so last bits can differ.
+//! `mma.sync`. In B's register r, lane 4g + t holds column g and its part of the rth stretch of k.
 
 use std::array::from_fn;
 
 use super::Result;
-use super::float::Mode;
 use super::instruction::{Inst, UNKNOWN, immediate, members, together};
+use super::tensor_core::{Accumulate, Widen, product, shape};
 use super::types::{Kind, Type};
 use crate::float::Format;
 use crate::machine::{Action, Lanes, Members, Reg, Step};
 use crate::ptx::Operand;
-
-/// Turns packed elements into f32, which holds every operand type exactly.
-#[derive(Clone)]
-pub(super) enum Widen {
-    F16,
-    Bf16,
-    Tf32,
-    /// For elements of up to 8 bits.
-    Table(u32, Box<[f32; 256]>),
-}
-
-impl Widen {
-    pub(super) fn new(ty: Type) -> Result<Self> {
-        let value = |code: usize| {
-            ty.format().map_or(ty.integer(code as u64) as f64, |format| format.decode(code as u64))
-                as f32
-        };
-        Ok(match ty.format() {
-            Some(Format::F16) => Self::F16,
-            Some(Format::BF16) => Self::Bf16,
-            Some(Format::TF32) => Self::Tf32,
-            _ if ty.bits <= 8 && ty.kind != Kind::Bits => {
-                Self::Table(ty.bits, Box::new(from_fn(value)))
-            }
-            _ => return Err(format!("{UNKNOWN} with these types")),
-        })
-    }
-
-    /// Element `index` of each word.
-    #[inline]
-    pub(super) fn element<const N: usize>(&self, words: &[u32; N], index: usize) -> [f32; N] {
-        match self {
-            Self::F16 => words.map(|word| from_f16(word >> (16 * index))),
-            Self::Bf16 => words.map(|word| f32::from_bits(word >> (16 * index) << 16)),
-            Self::Tf32 => words.map(|word| f32::from_bits(word & !0x1fff)),
-            Self::Table(bits, table) => {
-                words.map(|word| table[(word >> (*bits as usize * index)) as usize & 0xff])
-            }
-        }
-    }
-}
-
-#[inline]
-fn from_f16(bits: u32) -> f32 {
-    let moved = (bits & 0x7fff) << 13;
-    let magnitude = match bits & 0x7c00 {
-        0 => (bits & 0x3ff) as i32 as f32 / (1 << 24) as f32,
-        0x7c00 => f32::from_bits(moved | 0x7f80_0000),
-        _ => f32::from_bits(moved + ((127 - 15) << 23)),
-    };
-    f32::from_bits(magnitude.to_bits() | (bits & 0x8000) << 16)
-}
-
-/// `m16n8k16` as its three numbers.
-pub(super) fn shape(modifier: &str) -> Option<[usize; 3]> {
-    let (m, rest) = modifier.strip_prefix('m')?.split_once('n')?;
-    let (n, k) = rest.split_once('k')?;
-    Some([m.parse().ok()?, n.parse().ok()?, k.parse().ok()?])
-}
-
-/// How sums are added into accumulator registers.
-#[derive(Clone, Copy)]
-pub(super) struct Accumulate {
-    pub(super) ty: Type,
-    pub(super) saturates: bool,
-}
-
-impl Accumulate {
-    /// How many results one register holds.
-    pub(super) fn packing(self) -> usize {
-        (32 / self.ty.bits as usize).max(1)
-    }
-
-    /// `held` plus `sums`, which are as many as one register holds.
-    #[inline]
-    pub(super) fn add(self, held: &Lanes<u32>, sums: &[Lanes<f32>]) -> Lanes<u32> {
-        match self.ty.format() {
-            Some(Format::F32) => {
-                from_fn(|lane| (f32::from_bits(held[lane]) + sums[0][lane]).to_bits())
-            }
-            Some(format) => from_fn(|lane| {
-                let half = |i: usize| {
-                    Mode::plain(format).write(
-                        (f64::from(from_f16(held[lane] >> (16 * i))) + f64::from(sums[i][lane]))
-                            .into(),
-                    )
-                };
-                (half(1) << 16 | half(0)) as u32
-            }),
-            None if self.saturates => {
-                from_fn(|lane| (held[lane] as i32).saturating_add(sums[0][lane] as i32) as u32)
-            }
-            None => from_fn(|lane| held[lane].wrapping_add_signed(sums[0][lane] as i32)),
-        }
-    }
-}
 
 struct Mma {
     a: Vec<Reg>,
@@ -125,27 +23,22 @@ struct Mma {
 impl Mma {
     /// A B, as each lane's four results. `N` elements fill a register.
     fn product<const N: usize>(&self, step: &Step) -> [Lanes<f32>; 4] {
-        let widen = |operand: usize, reg: Reg| -> [Lanes<f32>; N] {
-            from_fn(|i| self.widen[operand].element(step.registers.words(reg), i))
-        };
-        let mut sums = [[[0f32; 8]; 8]; 2];
-        for (&b, a) in self.b.iter().zip(self.a.chunks(self.row_groups)) {
-            let b = widen(1, b);
-            let b: [[[f32; 8]; 4]; N] =
-                from_fn(|i| from_fn(|t| from_fn(|column| b[i][4 * column + t])));
-            for (&a, sums) in a.iter().zip(&mut sums) {
-                let a = widen(0, a);
-                for (g, sums) in sums.iter_mut().enumerate() {
-                    let mut row = *sums;
-                    for (t, i) in (0..4).flat_map(|t| (0..N).map(move |i| (t, i))) {
-                        row = from_fn(|column| row[column] + a[i][4 * g + t] * b[i][t][column]);
-                    }
-                    *sums = row;
+        let (mut a, mut b) = ([[[[0.0; 32]; N]; 2]; 2], [[[[0.0; 8]; N]; 4]; 2]);
+        for (stretch, (&b_reg, a_regs)) in
+            self.b.iter().zip(self.a.chunks(self.row_groups)).enumerate()
+        {
+            for i in 0..N {
+                for (half, &reg) in a_regs.iter().enumerate() {
+                    a[stretch][half][i] = self.widen[0].element(step.registers.words(reg), i);
+                }
+                for (lane, value) in
+                    self.widen[1].element(step.registers.words(b_reg), i).into_iter().enumerate()
+                {
+                    b[stretch][lane % 4][i][lane / 4] = value;
                 }
             }
         }
-        let mut results: [Lanes<f32>; 4] =
-            from_fn(|i| from_fn(|lane| sums[i / 2][lane / 4][lane % 4 * 2 + i % 2]));
+        let mut results = product(&a[..self.b.len()], b.as_flattened().as_flattened());
         if let Some([(a, a_byte, a_pair), (b, b_byte, b_thread)]) = self.scales {
             let scale = |reg: Reg, lane: usize, byte: usize| match step.registers.words(reg)[lane]
                 >> (8 * byte)
@@ -210,10 +103,10 @@ pub(super) fn mma(inst: &mut Inst) -> Result<Action> {
         inst.destinations(d, 2 * row_groups / packing)?,
         inst.words(c, 2 * row_groups / packing, held)?,
     );
-    let product = [Mma::product::<1>, Mma::product::<2>, Mma::product::<4>, Mma::product::<8>]
+    let multiply = [Mma::product::<1>, Mma::product::<2>, Mma::product::<4>, Mma::product::<8>]
         [per_register.ilog2() as usize];
     Ok(together(Members::WholeWarp, move |step| {
-        let sums = product(&mma, step);
+        let sums = multiply(&mma, step);
         let mut totals = [[0; 32]; 4];
         for ((total, &held), sums) in totals.iter_mut().zip(&held).zip(sums.chunks(packing)) {
             *total = accumulate.add(step.registers.words(held), sums);
@@ -233,10 +126,7 @@ fn block_scales(inst: &mut Inst, operands: &[Operand]) -> Result<Option<[(Reg, u
     inst.require(&["kind::mxf8f6f4"])?;
     inst.require(&["ue8m0"])?;
     inst.take("scale_vec::1X");
-    let target = inst.decoder.module.target;
-    if target.sm / 10 != 12 || target.suffix.is_none() {
-        return Err("it needs the a or f target of sm_120 or sm_121".into());
-    }
+    inst.needs_specific_target("sm_120a, sm_120f or their kin", |sm| sm / 10 == 12)?;
     let [a, a_selectors, b, b_selectors] = operands else {
         return Err("it needs two scales with their selectors".into());
     };
@@ -281,17 +171,4 @@ fn double(inst: &mut Inst) -> Result<Action> {
             .for_each(|(&result, total)| step.registers.write(result, total, u32::MAX));
         Ok(())
     }))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_f16_widens_exactly() {
-        for bits in 0..=0xffff {
-            let (quick, general) = (f64::from(from_f16(bits)), Format::F16.decode(bits.into()));
-            assert!(quick.to_bits() == general.to_bits() || quick.is_nan() && general.is_nan());
-        }
-    }
 }

@@ -5,6 +5,7 @@
 
 mod atomic;
 mod bits;
+mod bulk;
 mod compare;
 mod control;
 mod convert;
@@ -18,8 +19,10 @@ mod mbarrier;
 mod memory;
 mod mma;
 mod movement;
+mod tensor_core;
 mod types;
 mod warp;
+mod wgmma;
 
 pub(crate) use decoder::{constant_bits, decode};
 
@@ -60,6 +63,8 @@ fn action(inst: &mut Inst) -> Result<Action> {
         "ld" | "ldu" | "st" => memory::load_or_store(inst),
         "prefetch" | "prefetchu" | "createpolicy" => memory::hint(inst),
         "atom" | "red" => atomic::atomic(inst),
+        "wgmma" => wgmma::wgmma(inst),
+        "setmaxnreg" => wgmma::set_registers(inst),
         "cp" => copy::copy(inst),
         "mbarrier" => mbarrier::mbarrier(inst),
         "shfl" => warp::shuffle(inst),

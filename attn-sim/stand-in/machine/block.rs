@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::barrier::{Barrier, Votes};
+use super::bulk::Transfers;
 use super::clock::{Clocks, VectorClock};
 use super::copies::CopyQueue;
 use super::mbarrier::Mbarrier;
@@ -11,6 +12,7 @@ use super::random::Random;
 use super::registers::Registers;
 use super::shared::SharedMemory;
 use super::warp::{Path, State, Warp};
+use super::warpgroup::Products;
 use super::{Allocation, Counts, Fault, FaultKind, Launch, Report, SHARED_BASE, Special};
 
 /// Backward branches in one turn of a warp.
@@ -33,6 +35,11 @@ pub(super) struct BlockState<'l> {
     pub(super) living_warps: u32,
     pub(super) mbarriers: BTreeMap<u64, Mbarrier>,
     pub(super) copies: Vec<CopyQueue>,
+    pub(super) transfers: Transfers,
+    pub(super) products: Vec<Products>,
+    /// For each warp, the registers of each of its threads; and those that warps have given up.
+    pub(super) held_registers: Vec<u32>,
+    pub(super) free_registers: u32,
     /// Grows with everything that another thread could notice.
     pub(super) effects: u64,
     pub(super) ticks: u64,
@@ -80,6 +87,10 @@ impl<'l> BlockRunner<'l> {
             living_warps: 0,
             mbarriers: BTreeMap::new(),
             copies: Vec::new(),
+            transfers: Transfers::default(),
+            products: Vec::new(),
+            held_registers: Vec::new(),
+            free_registers: 0,
             effects: 0,
             ticks: 0,
             counts: Counts::new(program),
@@ -108,6 +119,10 @@ impl<'l> BlockRunner<'l> {
         state.barriers = Default::default();
         state.mbarriers.clear();
         state.copies = vec![CopyQueue::default(); count];
+        state.transfers = Transfers::default();
+        state.products = vec![Products::default(); count];
+        (state.held_registers, state.free_registers) =
+            (vec![launch.program.registers.unwrap_or(0).next_multiple_of(8); count], 0);
         state.living_warps = count as u32;
         self.position = unflatten(index, launch.grid);
         for warp in &mut self.warps {
@@ -161,7 +176,16 @@ impl<'l> BlockRunner<'l> {
                 states.clear();
             }
         }
-        Ok(())
+        match self.state.transfers.unfinished_store() {
+            Some((thread, pc)) => {
+                let fault = FaultKind::EarlyUse.at(
+                    thread % 32,
+                    "the block ended while this store could still be reading its shared memory",
+                );
+                Err(self.report(thread / 32, pc, fault))
+            }
+            None => Ok(()),
+        }
     }
 
     fn fingerprint(&self) -> u64 {
@@ -193,6 +217,12 @@ impl<'l> BlockRunner<'l> {
             .collect();
         let describe = |&(warp, path): &(usize, Path)| {
             let doing = match path.state {
+                _ if self.launch.program.ops[path.pc].name.starts_with("setmaxnreg") => {
+                    let (held, free) = (self.state.held_registers[warp], self.state.free_registers);
+                    format!(
+                        "holds {held} registers and claims more than the block has: other warps have freed {free}"
+                    )
+                }
                 State::Ready | State::Yielded => "spins on something that never changes".to_owned(),
                 State::Gathering(needed) => {
                     format!("waits for lanes {:#010x}", needed & !path.mask)

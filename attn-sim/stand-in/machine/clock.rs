@@ -5,14 +5,37 @@
 
 use super::{Lanes, lanes};
 
-/// For each warp, the time up to which its accesses are ordered before some point.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct VectorClock([u32; 32]);
+/// The clock has an entry for each warp, and then one for the copies that each mbarrier announces.
+const WARPS: usize = 32;
+const MBARRIERS: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct VectorClock {
+    /// The time up to which each one's accesses are ordered before some point.
+    ordered: [u32; WARPS + MBARRIERS],
+    /// The time up to which each warp's writes have also passed a proxy fence by then.
+    fenced: [u32; WARPS],
+}
+
+impl Default for VectorClock {
+    fn default() -> Self {
+        Self::at(0)
+    }
+}
 
 impl VectorClock {
-    pub(super) fn join(&mut self, other: &Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(mine, theirs)| *mine = theirs.max(*mine));
+    fn at(time: u32) -> Self {
+        Self { ordered: [time; _], fenced: [time; _] }
     }
+
+    pub(super) fn join(&mut self, other: &Self) {
+        raise(&mut self.ordered, &other.ordered);
+        raise(&mut self.fenced, &other.fenced);
+    }
+}
+
+fn raise(times: &mut [u32], to: &[u32]) {
+    times.iter_mut().zip(to).for_each(|(time, to)| *time = (*time).max(*to));
 }
 
 #[derive(Clone, Debug)]
@@ -31,19 +54,22 @@ pub(crate) struct Clocks {
     warps: Vec<WarpClock>,
     /// Times up to this one belong to earlier blocks, which saves clearing what they left.
     origin: u32,
+    /// The time of the latest bulk copy to land.
+    delivered: u32,
 }
 
 impl Clocks {
     pub(super) fn new(warps: usize) -> Self {
         let clock =
             WarpClock { now: 0, seen: VectorClock::default(), seen_by_lane: [[0; 32]; 32], met: 0 };
-        Self { warps: vec![clock; warps], origin: 0 }
+        Self { warps: vec![clock; warps], origin: 0, delivered: 0 }
     }
 
     pub(super) fn begin_block(&mut self) {
-        self.origin = self.warps.iter().map(|warp| warp.now).max().unwrap_or(0);
+        self.origin = self.warps.iter().map(|warp| warp.now).fold(self.delivered, u32::max);
+        self.delivered = self.origin;
         for warp in &mut self.warps {
-            (warp.now, warp.seen) = (self.origin + 1, VectorClock([self.origin; 32]));
+            (warp.now, warp.seen) = (self.origin + 1, VectorClock::at(self.origin));
         }
     }
 
@@ -59,13 +85,35 @@ impl Clocks {
     pub(crate) fn release(&mut self, warp: usize) -> VectorClock {
         let clock = &mut self.warps[warp];
         let mut published = clock.seen;
-        published.0[warp] = clock.now;
+        published.ordered[warp] = clock.now;
         clock.now += 1;
         published
     }
 
     pub(crate) fn acquire(&mut self, warp: usize, published: &VectorClock) {
         self.warps[warp].seen.join(published);
+    }
+
+    /// A bulk copy lands, for whoever acquires `announcement` from the mbarrier at `address` to see.
+    /// Gives the thread and the time to stamp it with.
+    pub(super) fn deliver(&mut self, address: u64, announcement: &mut VectorClock) -> (usize, u32) {
+        let entry = WARPS + (address / 8) as usize % MBARRIERS;
+        self.delivered += 1;
+        announcement.ordered[entry] = self.delivered;
+        (entry * 32, self.delivered)
+    }
+
+    /// Covers the warp's own writes, and those of others that it has already seen.
+    pub(super) fn fence_async_proxy(&mut self, warp: usize) {
+        let WarpClock { now, seen: VectorClock { ordered, fenced }, .. } = &mut self.warps[warp];
+        raise(fenced, ordered);
+        fenced[warp] = *now;
+        *now += 1;
+    }
+
+    /// Whether a proxy fence lies between what `writer` did at `time` and what `thread` does now.
+    pub(super) fn is_fenced(&self, writer: usize, time: u32, thread: usize) -> bool {
+        time <= self.warps[thread / 32].seen.fenced[writer / 32]
     }
 
     pub(super) fn meet(&mut self, warp: usize) {
@@ -78,7 +126,7 @@ impl Clocks {
     pub(super) fn sync_lanes(&mut self, warp: usize, members: u32, living: u32) {
         let clock = &mut self.warps[warp];
         if living & !members == 0 {
-            clock.seen.0[warp] = clock.now;
+            clock.seen.ordered[warp] = clock.now;
         } else {
             let seen_of = |other: usize| match members >> other & 1 {
                 1 => clock.now,
@@ -94,7 +142,7 @@ impl Clocks {
     #[inline]
     pub(super) fn orders(&self, earlier: usize, time: u32, was_read: bool, thread: usize) -> bool {
         let clock = &self.warps[thread / 32];
-        time <= clock.seen.0[earlier / 32 % 32]
+        time <= clock.seen.ordered[earlier / 32]
             || earlier / 32 == thread / 32
                 && (earlier == thread
                     || time <= clock.seen_by_lane[thread % 32][earlier % 32]

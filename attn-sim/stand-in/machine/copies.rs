@@ -1,7 +1,7 @@
 //! `cp.async`. A copy reads its source and lands only at the wait that covers it, which is the
 //! latest that PTX allows; until then its destination may not be touched.
 
-use super::shared::Stamp;
+use super::stamp::Stamp;
 use super::{Access, Fault, Lanes, Step, lanes};
 
 /// One thread's copy.
@@ -18,8 +18,8 @@ pub(crate) struct AsyncCopy {
 /// A warp's copies that have not landed.
 #[derive(Clone, Debug, Default)]
 pub(super) struct CopyQueue {
-    /// Each with the number of its group, and the line that started it.
-    pending: Vec<(AsyncCopy, u64, u32)>,
+    /// Each with the number of its group, and the op that started it.
+    pending: Vec<(AsyncCopy, u64, usize)>,
     committed: Lanes<u64>,
 }
 
@@ -28,16 +28,10 @@ impl Step<'_, '_> {
         if copy.bytes_read > 0 {
             self.allocation(copy.lane, copy.from, copy.bytes_read)?;
         }
-        let stamp = self.stamp(copy.lane, Access::InFlight);
+        self.claim(copy.lane, copy.to, copy.bytes)?;
         let block = &mut *self.block;
-        block.shared.claim(
-            &block.shared.span(copy.to, copy.bytes, copy.lane)?,
-            stamp,
-            false,
-            &block.clocks,
-        )?;
         let queue = &mut block.copies[self.warp];
-        queue.pending.push((copy, queue.committed[copy.lane], self.line));
+        queue.pending.push((copy, queue.committed[copy.lane], self.pc));
         block.counts.bytes_read += copy.bytes_read as u64;
         block.effects += 1;
         Ok(())
@@ -62,7 +56,7 @@ impl Step<'_, '_> {
     fn land_copies(&mut self, is_due: impl Fn(usize, u64) -> bool) -> Result<(), Fault> {
         let mut pending = std::mem::take(&mut self.block.copies[self.warp].pending);
         let mask = self.mask;
-        for (copy, _, line) in pending.extract_if(.., |(copy, group, _)| {
+        for (copy, _, pc) in pending.extract_if(.., |(copy, group, _)| {
             mask >> copy.lane & 1 == 1 && is_due(copy.lane, *group)
         }) {
             let mut data = [0; 16];
@@ -70,7 +64,12 @@ impl Step<'_, '_> {
                 self.allocation(copy.lane, copy.from, copy.bytes_read)?
                     .read(copy.from, &mut data[..copy.bytes_read]);
             }
-            let stamp = Stamp { line, ..self.stamp(copy.lane, Access::Write) };
+            let stamp = Stamp::new(
+                self.block.clocks.now(self.warp),
+                pc,
+                self.warp * 32 + copy.lane,
+                Access::Write,
+            );
             let span = self.block.shared.span(copy.to, copy.bytes, copy.lane)?;
             self.block.shared.land(span, stamp).copy_from_slice(&data[..copy.bytes]);
         }

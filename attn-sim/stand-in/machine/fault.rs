@@ -9,6 +9,9 @@ pub(crate) enum FaultKind {
     Uninitialised,
     Race,
     EarlyUse,
+    /// A register that a `wgmma` in flight reads or writes.
+    RegisterInFlight,
+    MissingProxyFence,
     Deadlock,
     /// An instruction was used in a way that the PTX manual leaves undefined.
     Misuse,
@@ -29,6 +32,8 @@ impl Display for FaultKind {
             Self::Uninitialised => "use of uninitialised shared memory",
             Self::Race => "shared-memory race",
             Self::EarlyUse => "use of an async copy before its wait",
+            Self::RegisterInFlight => "use of a wgmma's registers before its wait",
+            Self::MissingProxyFence => "missing proxy fence",
             Self::Deadlock => "deadlock",
             Self::Misuse => "undefined use of an instruction",
             Self::Trap => "trap",

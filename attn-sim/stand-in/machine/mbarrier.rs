@@ -14,7 +14,7 @@ pub(super) struct Mbarrier {
     pub(super) bytes: i64,
     /// How many phases have completed.
     pub(super) phase: u64,
-    gathering: VectorClock,
+    pub(super) gathering: VectorClock,
     completed: VectorClock,
 }
 
@@ -53,7 +53,7 @@ impl Step<'_, '_> {
     }
 
     /// Using an mbarrier reads it, so one whose initialisation is not ordered before is a race.
-    fn mbarrier(&mut self, lane: usize, address: u64) -> Result<&mut Mbarrier, Fault> {
+    pub(super) fn mbarrier(&mut self, lane: usize, address: u64) -> Result<&mut Mbarrier, Fault> {
         self.load(Space::Shared, lane, address, &mut [0; 8], Access::StrongRead)?;
         (self.block.mbarriers.get_mut(&address)).ok_or_else(|| {
             FaultKind::Misuse.at(lane, format!("shared address {address:#x} holds no mbarrier"))
@@ -113,8 +113,16 @@ impl Step<'_, '_> {
         address: u64,
         parity: u64,
     ) -> Result<bool, Fault> {
+        let is_over = |barrier: &Mbarrier| barrier.phase % 2 != parity % 2;
+        // Copies land one by one, and only while nothing else holds the phase up. If too few bytes were
+        // announced, the rest are then still in flight when it completes.
+        while let barrier = self.mbarrier(lane, address)?
+            && !is_over(barrier)
+            && barrier.pending == 0
+            && self.deliver_next(lane, address)?
+        {}
         let barrier = self.mbarrier(lane, address)?;
-        let (is_complete, published) = (barrier.phase % 2 != parity % 2, barrier.completed);
+        let (is_complete, published) = (is_over(barrier), barrier.completed);
         if is_complete {
             self.block.clocks.acquire(self.warp, &published);
         } else {

@@ -2,6 +2,7 @@
 
 mod barrier;
 mod block;
+mod bulk;
 mod clock;
 mod copies;
 mod fault;
@@ -12,15 +13,19 @@ mod program;
 mod random;
 mod registers;
 mod shared;
+mod stamp;
 mod step;
 mod warp;
+mod warpgroup;
 
 pub(crate) use barrier::Reduction;
+pub(crate) use bulk::{Combine, Piece, Transfer};
 pub(crate) use copies::AsyncCopy;
 pub(crate) use fault::{Fault, FaultKind, Report};
 pub(crate) use global::{Allocation, GlobalMemory, little_endian};
 pub(crate) use grid::{Counts, Launch};
 pub(crate) use program::{Action, BarrierWait, Members, Op, Predicate, Program, Special};
 pub(crate) use registers::{Lanes, Reg, lanes};
-pub(crate) use shared::{Access, SHARED_BASE};
+pub(crate) use shared::SHARED_BASE;
+pub(crate) use stamp::Access;
 pub(crate) use step::{Step, Window};

@@ -26,6 +26,9 @@ pub(crate) struct Op {
     pub(crate) action: Action,
     pub(crate) line: u32,
     pub(crate) name: Box<str>,
+    /// The slots of the registers that it reads, and of those that it writes.
+    pub(crate) reads: Box<[u32]>,
+    pub(crate) writes: Box<[u32]>,
 }
 
 pub(crate) enum Action {

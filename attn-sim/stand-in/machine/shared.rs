@@ -3,87 +3,14 @@
 use std::ops::Range;
 
 use super::clock::Clocks;
+use super::stamp::{Access, Hazard, Stamp};
 use super::{Fault, FaultKind, Lanes, lanes};
 
 /// The address of the first byte. Like a GPU's, it is not 0, so a null address faults.
 pub(crate) const SHARED_BASE: u64 = 1024;
 
-/// How shared memory is touched.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Access {
-    Read,
-    Write,
-    /// Volatile or atomic: two such accesses never race.
-    StrongRead,
-    StrongWrite,
-    /// Claimed by an async copy that has not been waited for.
-    InFlight,
-}
-
-impl Access {
-    fn is_strong(self) -> bool {
-        matches!(self, Self::StrongRead | Self::StrongWrite)
-    }
-
-    fn verb(self) -> &'static str {
-        match self {
-            Self::Read | Self::StrongRead => "reads",
-            Self::Write | Self::StrongWrite => "writes",
-            Self::InFlight => "starts a copy to",
-        }
-    }
-}
-
-/// One access by one thread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Stamp {
-    pub(super) time: u32,
-    pub(super) line: u32,
-    pub(super) thread: u16,
-    pub(super) access: Access,
-}
-
-impl Stamp {
-    const NEVER: Self = Self { time: 0, line: 0, thread: 0, access: Access::Write };
-
-    fn fault(self, kind: FaultKind, offset: usize, problem: &str) -> Fault {
-        let address = offset as u64 + SHARED_BASE;
-        kind.at(
-            usize::from(self.thread % 32),
-            format!("it {} shared address {address:#x}, {problem}", self.access.verb()),
-        )
-    }
-
-    #[cold]
-    fn conflict(self, earlier: Self, offset: usize) -> Fault {
-        let Self { thread, line, .. } = earlier;
-        if earlier.access == Access::InFlight {
-            let problem = format!(
-                "but the async copy that thread {thread} started at line {line} has not been waited for"
-            );
-            return self.fault(FaultKind::EarlyUse, offset, &problem);
-        }
-        let verb = earlier.access.verb();
-        self.fault(
-            FaultKind::Race,
-            offset,
-            &format!("which thread {thread} {verb} at line {line}, with no barrier between"),
-        )
-    }
-
-    #[inline]
-    fn precedes(self, later: Self, clocks: &Clocks) -> bool {
-        if self.access == Access::InFlight {
-            return self.time <= clocks.origin();
-        }
-        clocks.orders(
-            self.thread.into(),
-            self.time,
-            self.access == Access::Read,
-            later.thread.into(),
-        ) || self.access.is_strong() && later.access.is_strong()
-    }
-}
+/// A result, or a hazard with the offset where it lies.
+type Checked<T> = Result<T, (Hazard, usize)>;
 
 #[derive(Debug)]
 pub(crate) struct SharedMemory {
@@ -124,35 +51,52 @@ impl SharedMemory {
     }
 
     fn cells(&self, span: &Range<usize>) -> Range<usize> {
-        span.start >> self.grain..span.end.div_ceil(1 << self.grain)
+        span.start >> self.grain..(span.end + (1 << self.grain) - 1) >> self.grain
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(
         &mut self,
         span: Range<usize>,
         by: Stamp,
         clocks: &Clocks,
-    ) -> Result<&[u8], Fault> {
+    ) -> Checked<&[u8]> {
         let cells = self.cells(&span);
-        let mut checked = None;
-        for (cell, &write) in cells.clone().zip(&self.writes[cells.clone()]) {
-            if checked.replace(write) == Some(write) {
-                continue;
-            } else if write.time <= clocks.origin() {
-                return Err(by.fault(
-                    FaultKind::Uninitialised,
-                    cell << self.grain,
-                    "which nothing has written",
-                ));
+        let writes = &self.writes[cells.clone()];
+        // One write has usually covered the whole span.
+        let distinct = if writes.iter().all(|write| write.bits() == writes[0].bits()) {
+            1
+        } else {
+            writes.len()
+        };
+        for (cell, &write) in cells.clone().zip(writes).take(distinct) {
+            let hazard = if write.time <= clocks.origin() {
+                Hazard::Uninitialised
             } else if !write.precedes(by, clocks) {
-                return Err(by.conflict(write, cell << self.grain));
-            }
+                Hazard::Unordered(write)
+            } else if by.is(Access::InFlightRead)
+                && !write.is(Access::Delivered)
+                && !clocks.is_fenced(write.thread(), write.time, by.thread())
+            {
+                Hazard::Unfenced(write)
+            } else {
+                continue;
+            };
+            return Err((hazard, cell << self.grain));
         }
-        let reads = &mut self.reads[usize::from(by.thread / 32)];
-        reads.resize(self.writes.len(), Stamp::NEVER);
-        reads[cells].fill(by);
+        self.mark_read(&span, by);
         Ok(&self.bytes[span])
+    }
+
+    #[inline(always)]
+    pub(super) fn mark_read(&mut self, span: &Range<usize>, by: Stamp) -> &[u8] {
+        let cells = self.cells(span);
+        let reads = &mut self.reads[by.thread() / 32];
+        if reads.is_empty() {
+            reads.resize(self.writes.len(), Stamp::NEVER);
+        }
+        reads[cells].fill(by);
+        &self.bytes[span.clone()]
     }
 
     pub(super) fn write(
@@ -161,7 +105,7 @@ impl SharedMemory {
         data: &[u8],
         by: Stamp,
         clocks: &Clocks,
-    ) -> Result<(), Fault> {
+    ) -> Checked<()> {
         // Compilers let several threads store one value to one place, which no order can spoil.
         let same_value = self.bytes[span.clone()] == *data;
         self.claim(&span, by, same_value, clocks)?;
@@ -176,15 +120,18 @@ impl SharedMemory {
         by: Stamp,
         same_value: bool,
         clocks: &Clocks,
-    ) -> Result<(), Fault> {
+    ) -> Checked<()> {
         let cells = self.cells(span);
-        let harmless = |earlier: Stamp| same_value && earlier.access == Access::Write;
         for stamps in self.reads.iter().filter(|reads| !reads.is_empty()).chain([&self.writes]) {
-            let mut earlier = cells.clone().zip(&stamps[cells.clone()]);
-            if let Some((cell, &stamp)) =
-                earlier.find(|&(_, &stamp)| !stamp.precedes(by, clocks) && !harmless(stamp))
-            {
-                return Err(by.conflict(stamp, cell << self.grain));
+            let mut checked = Stamp::NEVER;
+            for (cell, &stamp) in cells.clone().zip(&stamps[cells.clone()]) {
+                if !(stamp.bits() == checked.bits()
+                    || stamp.precedes(by, clocks)
+                    || same_value && stamp.is(Access::Write))
+                {
+                    return Err((Hazard::Unordered(stamp), cell << self.grain));
+                }
+                checked = stamp;
             }
         }
         self.writes[cells].fill(by);

@@ -3,7 +3,8 @@
 use super::block::BlockState;
 use super::global::little_endian;
 use super::registers::Registers;
-use super::shared::{Stamp, bank_conflicts};
+use super::shared::bank_conflicts;
+use super::stamp::Stamp;
 use super::{Access, Allocation, Fault, FaultKind, Lanes, Launch};
 use crate::ptx::Space;
 
@@ -47,14 +48,26 @@ pub(crate) struct Step<'a, 'l> {
     pub(crate) mask: u32,
     pub(crate) warp: usize,
     pub(super) pc: usize,
-    pub(super) line: u32,
     pub(super) block: &'a mut BlockState<'l>,
     pub(super) launch: &'l Launch<'l>,
     /// Set by an instruction that found nothing to do yet, so that other threads get their turn.
     pub(super) yields: bool,
+    /// Set with `yields` by an instruction that must run again.
+    pub(super) retries: bool,
 }
 
-impl<'l> Step<'_, 'l> {
+impl<'a, 'l> Step<'a, 'l> {
+    pub(super) fn new(
+        registers: &'a mut Registers,
+        mask: u32,
+        warp: usize,
+        pc: usize,
+        block: &'a mut BlockState<'l>,
+        launch: &'l Launch<'l>,
+    ) -> Self {
+        Self { registers, mask, warp, pc, block, launch, yields: false, retries: false }
+    }
+
     pub(crate) fn first_lane(&self) -> usize {
         self.mask.trailing_zeros() as usize % 32
     }
@@ -70,14 +83,34 @@ impl<'l> Step<'_, 'l> {
     }
 
     pub(super) fn stamp(&self, lane: usize, access: Access) -> Stamp {
-        Stamp {
-            time: self.block.clocks.now(self.warp),
-            line: self.line,
-            thread: (self.warp * 32 + lane) as u16,
-            access,
-        }
+        Stamp::new(self.block.clocks.now(self.warp), self.pc, self.warp * 32 + lane, access)
     }
 
+    /// Claims shared memory for an async copy.
+    pub(super) fn claim(&mut self, lane: usize, address: u64, bytes: usize) -> Result<(), Fault> {
+        let stamp = self.stamp(lane, Access::InFlight);
+        let BlockState { shared, clocks, .. } = &mut *self.block;
+        shared
+            .claim(&shared.span(address, bytes, lane)?, stamp, false, clocks)
+            .map_err(|hazard| stamp.fault(hazard, self.launch.program))
+    }
+
+    #[inline(always)]
+    pub(crate) fn read_shared(
+        &mut self,
+        lane: usize,
+        address: u64,
+        bytes: usize,
+        access: Access,
+    ) -> Result<&[u8], Fault> {
+        let stamp = self.stamp(lane, access);
+        let BlockState { shared, clocks, .. } = &mut *self.block;
+        shared
+            .read(shared.span(address, bytes, lane)?, stamp, clocks)
+            .map_err(|hazard| stamp.fault(hazard, self.launch.program))
+    }
+
+    #[inline(always)]
     pub(crate) fn check_alignment(
         &self,
         lane: usize,
@@ -121,7 +154,7 @@ impl<'l> Step<'_, 'l> {
     }
 
     /// Reads for one lane. The length of `into` is a power of two, and the alignment that is required.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn load(
         &mut self,
         space: Space,
@@ -133,13 +166,7 @@ impl<'l> Step<'_, 'l> {
         self.check_alignment(lane, address, into.len())?;
         match Window::resolve(space, address) {
             (Space::Shared, address) => {
-                let stamp = self.stamp(lane, access);
-                let BlockState { shared, clocks, .. } = &mut *self.block;
-                into.copy_from_slice(shared.read(
-                    shared.span(address, into.len(), lane)?,
-                    stamp,
-                    clocks,
-                )?);
+                into.copy_from_slice(self.read_shared(lane, address, into.len(), access)?)
             }
             (Space::Local, address) => {
                 into.copy_from_slice(self.local(lane, address, into.len())?)
@@ -173,7 +200,9 @@ impl<'l> Step<'_, 'l> {
             (Space::Shared, address) => {
                 let stamp = self.stamp(lane, access);
                 let BlockState { shared, clocks, .. } = &mut *self.block;
-                shared.write(shared.span(address, data.len(), lane)?, data, stamp, clocks)?;
+                shared
+                    .write(shared.span(address, data.len(), lane)?, data, stamp, clocks)
+                    .map_err(|hazard| stamp.fault(hazard, self.launch.program))?;
             }
             (Space::Local, address) => self.local(lane, address, data.len())?.copy_from_slice(data),
             (Space::Parameter, _) => {
@@ -245,6 +274,11 @@ impl<'l> Step<'_, 'l> {
         let published = self.block.clocks.release(self.warp);
         self.block.clocks.acquire(self.warp, &self.block.fenced);
         self.block.fenced.join(&published);
+    }
+
+    /// `fence.proxy.async`.
+    pub(crate) fn fence_async_proxy(&mut self) {
+        self.block.clocks.fence_async_proxy(self.warp);
     }
 
     /// `bar.arrive`.

@@ -118,6 +118,12 @@ impl Warp {
                 pc += 1;
                 continue;
             }
+            if block.products[self.index].is_busy() {
+                let registers = &mut self.registers;
+                Step::new(registers, active, self.index, pc, block, launch)
+                    .check_registers(op)
+                    .map_err(|fault| (pc, fault))?;
+            }
             let run = match &op.action {
                 Action::Run(run) => run,
                 Action::Together(members, run) => {
@@ -138,19 +144,9 @@ impl Warp {
                 }
             };
             block.counts.executed[pc] += 1;
-            let registers = &mut self.registers;
-            let mut step = Step {
-                registers,
-                mask: active,
-                warp: self.index,
-                pc,
-                line: op.line,
-                block,
-                launch,
-                yields: false,
-            };
+            let mut step = Step::new(&mut self.registers, active, self.index, pc, block, launch);
             run(&mut step).map_err(|fault| (pc, fault))?;
-            pc += 1;
+            pc += usize::from(!step.retries);
             if step.yields {
                 self.add(pc, mask, State::Yielded);
                 return Ok(());
