@@ -10,7 +10,7 @@ use attn_build::yaml;
 use attn_runtime::cudarc::driver::{CudaContext, CudaStream};
 use attn_runtime::device::Device;
 use attn_runtime::engine::{Engine, Selector};
-use attn_spec::{Candidate, Cell, Dispatch, Kernel, Outcome, Plan, Table, Variants};
+use attn_spec::{Candidate, Cell, Dispatch, Kernel, Outcome, Plan, Table, Tile, Variants};
 
 use crate::compile::{compile, templates};
 use crate::failure::{Failure, Result};
@@ -22,6 +22,34 @@ pub(crate) struct Source {
     /// Use what `attn build` wrote to DIR, instead of building for the present device
     #[arg(long, value_name = "DIR")]
     catalogue: Option<PathBuf>,
+}
+
+/// Whether a command also covers the tiles that are not built by default.
+#[derive(clap::Args)]
+pub(crate) struct Sweep {
+    /// Also build and run each kernel's other tile choices
+    #[arg(long, conflicts_with = "catalogue")]
+    sweep: bool,
+}
+
+impl Sweep {
+    pub(crate) fn widen(&self, plan: &mut Plan) -> Result {
+        for cell in plan.cells.iter_mut().filter(|_| self.sweep) {
+            let with_other_tiles = |&kernel: &Kernel| {
+                Tile::choices(&kernel.config)
+                    .into_iter()
+                    .skip(1)
+                    .map(move |tile| Kernel { tile, ..kernel })
+            };
+            let others: Vec<Kernel> = cell.kernels().flat_map(with_other_tiles).collect();
+            cell.candidates.extend(others.into_iter().map(as_candidate));
+        }
+        Ok(())
+    }
+}
+
+fn as_candidate(kernel: Kernel) -> Candidate {
+    Candidate { config: kernel.config, fallback: false, outcome: Outcome::Built(kernel) }
 }
 
 /// What a [`Source`] holds, read before any device is needed.
@@ -64,15 +92,15 @@ impl Gpu {
         attn_sim::is_simulated(&self.name)
     }
 
-    /// A catalogue for this device. `narrow` may drop cells first, so that they are not compiled.
+    /// A catalogue for this device. `edit` may change the plan before it is compiled.
     pub(crate) fn catalogue(
         &self,
         kernels: Kernels,
-        narrow: impl FnOnce(&mut Plan) -> Result,
+        edit: impl FnOnce(&mut Plan) -> Result,
     ) -> Result<Catalogue> {
         let variants = match kernels {
             Kernels::Built(mut catalogue) => {
-                return narrow(&mut catalogue.manifest.plan).map(|()| *catalogue);
+                return edit(&mut catalogue.manifest.plan).map(|()| *catalogue);
             }
             Kernels::Wanted(variants) => variants,
         };
@@ -91,7 +119,7 @@ impl Gpu {
             }
         }
         project.accept(&plan)?;
-        narrow(&mut plan)?;
+        edit(&mut plan)?;
         project.accept(&plan)?;
         let compiled = compile(&plan, &toolkit, &templates()?)?;
         Ok(Catalogue::new(plan, &compiled))
@@ -109,13 +137,11 @@ impl Gpu {
         let mut tables = std::collections::BTreeMap::new();
         for cell in &plan.cells {
             for &kernel in cell.kernels() {
-                let candidate = Candidate {
+                let alone = Cell {
                     config: kernel.config,
-                    fallback: false,
-                    outcome: Outcome::Built(kernel),
+                    candidates: vec![as_candidate(kernel)],
+                    ..cell.clone()
                 };
-                let alone =
-                    Cell { config: kernel.config, candidates: vec![candidate], ..cell.clone() };
                 let table = Table { cells: vec![alone], ..plan.table(&cell.variant, |_| false) };
                 if Dispatch::new(&table, self.device.sm, self.device.facts())
                     .choices()

@@ -58,7 +58,7 @@ structs! {
     Rule { id, when, reason, remedy }
     Table { variant, toolkit, guards, cells }
     Target { sm, suffix }
-    Tile { rows, keys, threads, resident_blocks, shared_bytes }
+    Tile { rows, keys, q_stages, kv_stages, threads, resident_blocks, shared_bytes }
 }
 
 macro_rules! enums {

@@ -29,6 +29,7 @@ fn selector() -> Selector {
         driver: Version::PINNED_TOOLKIT,
         shared_bytes: 101_376,
         l2_bytes: 48 << 20,
+        multiprocessors: 58,
     };
     Selector::new(&plan.table("prefill", |_| true), device).unwrap()
 }

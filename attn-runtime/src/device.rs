@@ -63,6 +63,8 @@ pub struct Device {
     pub shared_bytes: u32,
     /// The size of its L2 cache.
     pub l2_bytes: u64,
+    /// How many SMs it has.
+    pub multiprocessors: u32,
 }
 
 impl Device {
@@ -77,6 +79,9 @@ impl Device {
             driver: Version::from_driver(driver),
             shared_bytes: context
                 .attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+                as u32,
+            multiprocessors: context
+                .attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
                 as u32,
             l2_bytes: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as u64,
         })

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use attn_spec::params::ForwardParams;
 use attn_spec::text::{list, quote};
-use attn_spec::{Choice, Config, Dispatch, Form, Status, Table};
+use attn_spec::{Choice, Config, Dispatch, Family, Form, Kernel, Status, Table};
 use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, DriverError, result};
 use cudarc::nvrtc::Ptx;
@@ -13,7 +13,7 @@ use cudarc::nvrtc::Ptx;
 use crate::device::Device;
 use crate::error::require;
 use crate::request::Request;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, tensor_map};
 
 /// Validates calls and chooses their kernels for one device, without touching the driver.
 #[derive(Debug)]
@@ -59,10 +59,18 @@ impl Selector {
             0 => None,
             blocks => Some(Launch {
                 choice,
-                blocks: blocks as u32,
+                blocks: self.grid(&choice.kernel, blocks as u32),
                 params: request.params(&choice.kernel, &self.device),
             }),
         })
+    }
+
+    /// A wgmma kernel's blocks stay resident and share out the tiles.
+    fn grid(&self, kernel: &Kernel, tiles: u32) -> u32 {
+        match kernel.config.family {
+            Family::Wgmma => tiles.min(self.device.multiprocessors * kernel.tile.resident_blocks),
+            _ => tiles,
+        }
     }
 
     #[cold]
@@ -137,7 +145,16 @@ impl Engine {
         };
         let tile = choice.kernel.tile;
         self.context.bind_to_thread()?;
-        // SAFETY: the one argument has the layout that the kernel asserts, block and shared memory are
+        let mut maps = match choice.kernel.config.family {
+            Family::Wgmma => {
+                Some(tensor_map::encode_all(request, &tile, self.selector.device.driver)?)
+            }
+            _ => None,
+        };
+        // The driver reads as many as the kernel declares.
+        let maps = maps.as_mut().map_or(std::ptr::null_mut(), std::ptr::from_mut);
+        let arguments = &mut [(&raw mut params).cast::<c_void>(), maps.cast()];
+        // SAFETY: the arguments have the layout that the kernel asserts, block and shared memory are
         // the tile's, the kernel stays within the operands' geometry, and the caller vouches for that.
         unsafe {
             result::launch_kernel(
@@ -146,7 +163,7 @@ impl Engine {
                 (tile.threads, 1, 1),
                 tile.shared_bytes,
                 stream.cu_stream(),
-                &mut [(&raw mut params).cast::<c_void>()],
+                arguments,
             )
         }
         .map_err(|status| Error::driver(&format!("launching {}", choice.kernel.name()), status))?;
@@ -191,7 +208,8 @@ fn warn_of_fallbacks(table: &Table, dispatch: &Dispatch) {
         } else if let Some(standby) =
             cell.candidates.iter().find(|c| c.fallback && c.kernel().is_some())
         {
-            for (condition, refusal) in first.open_guards(|_, _| {}) {
+            for (condition, rule) in first.open_rules(|_, _| {}) {
+                let refusal = rule.in_general();
                 log::warn!(
                     "{variant} ({config}) falls back to {} where {condition}: {refusal}",
                     cell.overrides(&standby.config)

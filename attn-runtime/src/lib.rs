@@ -13,6 +13,7 @@ pub mod reference;
 pub mod request;
 pub mod signature;
 mod slice;
+mod tensor_map;
 mod view;
 
 pub use call::Call;

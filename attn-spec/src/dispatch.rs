@@ -6,7 +6,7 @@ use std::fmt::{self, Display};
 use crate::rules::{Facts, Quantity, Refusal, Rule, judge, refusals_on_every_target};
 use crate::text::{distinct, list, quote};
 use crate::{
-    Arch, Architecture, Candidate, Cell, Config, Form, Kernel, Outcome, Sm, Target, Version,
+    Arch, Architecture, Candidate, Cell, Config, Form, Kernel, Key, Outcome, Sm, Target, Version,
 };
 
 /// The part of a plan that one annotation dispatches among.
@@ -38,12 +38,16 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// The user's guards that the facts of a call leave open, each with the conditions that are.
-    pub fn open_guards(&self, call: impl Fn(&Kernel, &mut Facts)) -> Vec<(String, Refusal)> {
+    /// The rules that could still pass this kernel over for another, or refuse a call that the rules
+    /// for all kernels allow: the user's guards, and those about its family. Each comes with the
+    /// conditions that the facts of the call leave open.
+    pub fn open_rules(&self, call: impl Fn(&Kernel, &mut Facts)) -> Vec<(String, &Rule)> {
         let facts = self.facts_of(call);
         (self.pending.iter())
-            .filter(|rule| !rule.is_built_in() && rule.applies(&facts).is_none())
-            .map(|rule| (list(rule.open_conditions(&facts)), rule.refusal(&facts)))
+            .filter(|rule| {
+                (!rule.is_built_in() || rule.tests(Key::Family)) && rule.applies(&facts).is_none()
+            })
+            .map(|rule| (list(rule.open_conditions(&facts)), rule))
             .collect()
     }
 

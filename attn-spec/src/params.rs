@@ -16,7 +16,12 @@ macro_rules! scalars {
         }
     )+};
 }
-scalars!(u64 = "u64", i64 = "i64", i32 = "i32", f32 = "float");
+scalars!(u64 = "u64", i64 = "i64", i32 = "i32", f32 = "float", TensorMap = "TensorMap");
+
+/// A `CUtensorMap`, whose contents are the driver's business.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C, align(128))]
+pub struct TensorMap(pub [u64; 16]);
 
 macro_rules! parameters {
     ($(
@@ -99,13 +104,26 @@ parameters! {
         /// The softmax scale times log2(e).
         scale_log2: f32,
     }
+
+    /// The tensors of a call, for kernels that move them by TMA.
+    struct TensorMaps {
+        /// Queries, in boxes of one consumer's rows.
+        q: TensorMap,
+        /// Keys, in boxes of one tile's rows.
+        k: TensorMap,
+        /// Values, like the keys.
+        v: TensorMap,
+        /// The result, like the queries.
+        out: TensorMap,
+    }
 }
 
 /// The text of `core/params.cuh`.
 pub fn header() -> String {
     let mut text = String::from(
         "// Kernel parameters. Generated from attn-spec/src/params.rs by `cargo xtask generate`.\n\
-         #pragma once\n\n#include <stddef.h>\n\n#include <attn/ptx/base.cuh>\n\nnamespace attn {\n\n",
+         #pragma once\n\n#include <stddef.h>\n\n#include <attn/ptx/base.cuh>\n\nnamespace attn {\n\n\
+         // A CUtensorMap.\nstruct alignas(128) TensorMap {\n  u64 opaque[16];\n};\n\n",
     );
     // Writing to a `String` cannot fail.
     let _ = write_structs(&mut text);

@@ -109,21 +109,32 @@ def sanitize(session: Session, sanitizer: str | None, reserve: float) -> None:
             session.run(name, [sanitizer, *flags, ATTN, "selftest", "--quick"], limit)
 
 
+def bench(session: Session, name: str, arguments: list[str], simulated: bool) -> list[Json]:
+    command = [ATTN, "bench", "--json", *arguments]
+    if simulated:
+        session.run(f"{name} refuses the simulator", command, 90, expect=1)
+        return []
+    step = session.run(name, command, 90)
+    results: list[Json] = json.loads(step.output)["results"] if step.verdict == "passed" else []
+    return results
+
+
 def measure(session: Session, simulated: bool) -> list[Json]:
     """Our timings, each with PyTorch's for the same shape where there is one."""
-    if simulated:
-        session.run("bench refuses the simulator", [ATTN, "bench", "--json"], 90, expect=1)
-        return []
-    ours = session.run("bench", [ATTN, "bench", "--json"], 90)
-    if ours.verdict != "passed":
+    sweep = ["--variants", "sweep.yaml", "--sweep"]
+    session.run("selftest of the tile choices", [ATTN, "selftest", "--quick", *sweep], 90)
+    ours = bench(session, "bench", [], simulated) + bench(session, "tile sweep", sweep, simulated)
+    if not ours:
         return []
     timings = session.out / "bench.json"
-    timings.write_text(ours.output, encoding="utf-8")
+    distinct = {(result["kernel"], result["length"]): result for result in ours}
+    results = [distinct[key] for key in sorted(distinct)]
+    timings.write_text(json.dumps({"results": results}, indent=2), encoding="utf-8")
     if importlib.util.find_spec("torch") is None:
         session.record(Step("PyTorch baselines", "not run", detail="PyTorch is not installed"))
     else:
         session.run("PyTorch baselines", [sys.executable, "baselines.py", str(timings)], 120)
-    results: list[Json] = json.loads(timings.read_text(encoding="utf-8"))["results"]
+        results = json.loads(timings.read_text(encoding="utf-8"))["results"]
     return results
 
 
@@ -168,7 +179,7 @@ def main() -> int:
         print(f"{doctor}error: there is no GPU to run on", file=sys.stderr)
         return 1
     check(session)
-    sanitize(session, None if simulated else find_sanitizer(doctor), reserve=150)
+    sanitize(session, None if simulated else find_sanitizer(doctor), reserve=200)
     results = measure(session, simulated)
     print(f"wrote {write_report(session, doctor, simulated, results)}")
     return int(any(step.verdict == "FAILED" for step in session.steps))

@@ -9,7 +9,7 @@ use attn_spec::{Config, Mask};
 use serde_json::json;
 
 use crate::failure::{Failure, Result};
-use crate::gpu::{Gpu, Source};
+use crate::gpu::{Gpu, Source, Sweep};
 use crate::output::{print, table, tell};
 use crate::tensor::{DeviceCall, HostTensor, encode};
 
@@ -18,6 +18,8 @@ use crate::tensor::{DeviceCall, HostTensor, encode};
 pub(crate) struct Arguments {
     #[command(flatten)]
     source: Source,
+    #[command(flatten)]
+    sweep: Sweep,
     /// Sequence lengths. The batch makes up 16,384 tokens, and the heads a width of 2,048
     #[arg(long, value_name = "N[,N...]", value_delimiter = ',', default_value = "1024,4096,16384", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     lengths: Vec<u32>,
@@ -35,7 +37,7 @@ const SAMPLE_TIME: Duration = Duration::from_millis(40);
 pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
     let kernels = arguments.source.read(variants)?;
     let gpu = Gpu::open()?;
-    let catalogue = gpu.catalogue(kernels, |_| Ok(()))?;
+    let catalogue = gpu.catalogue(kernels, |plan| arguments.sweep.widen(plan))?;
     let mut rows =
         vec![["kernel", "batch", "length", "heads", "ms", "TFLOP/s"].map(String::from).to_vec()];
     let mut results = Vec::new();

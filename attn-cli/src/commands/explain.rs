@@ -40,7 +40,9 @@ pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
         seen.push(name);
         match name {
             "arch" => archs = Some(value.as_str()),
-            _ if Facts::guard_keys().contains(&name) || name == Quantity::Alignment.name() => {
+            _ if Facts::guard_keys().contains(&name)
+                || Quantity::OF_A_CALL.iter().any(|quantity| quantity.name() == name) =>
+            {
                 facts
                     .learn(name, value)
                     .map_err(|error| Failure::input(format!("{name}: {error}")))?;
@@ -126,7 +128,7 @@ fn about_variant(plan: &Plan, variant: &str, gpu: Gpu, facts: Facts) -> (String,
         Facts::default().with(Quantity::SharedLimit, gpu.shared_bytes_per_block().into());
     facts.get(Quantity::Driver).into_iter().for_each(|driver| known.set(Quantity::Driver, driver));
     let call = |_: &Kernel, known: &mut Facts| {
-        for quantity in [Quantity::QLen, Quantity::KvLen, Quantity::Batch, Quantity::Alignment] {
+        for &quantity in Quantity::OF_A_CALL {
             facts.get(quantity).into_iter().for_each(|value| known.set(quantity, value));
         }
     };
@@ -154,9 +156,9 @@ fn about_variant(plan: &Plan, variant: &str, gpu: Gpu, facts: Facts) -> (String,
         );
         answer.extend(
             choice
-                .open_guards(call)
+                .open_rules(call)
                 .iter()
-                .map(|(condition, refusal)| format!("\n  unless {condition}: {refusal}")),
+                .map(|(condition, rule)| format!("\n  unless {condition}: {}", rule.in_general())),
         );
         answers.push(answer);
     }

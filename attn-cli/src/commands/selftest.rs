@@ -7,7 +7,7 @@ use attn_runtime::request::Options;
 use attn_spec::{Config, Dtype};
 
 use crate::failure::{Failure, Result};
-use crate::gpu::{Gpu, Source};
+use crate::gpu::{Gpu, Source, Sweep};
 use crate::output::print;
 use crate::tensor::{DeviceCall, HostTensor, decode, encode};
 
@@ -16,7 +16,9 @@ use crate::tensor::{DeviceCall, HostTensor, decode, encode};
 pub(crate) struct Arguments {
     #[command(flatten)]
     source: Source,
-    /// Leave out the large shape that a real GPU gets, as under a sanitizer
+    #[command(flatten)]
+    sweep: Sweep,
+    /// Leave out the large shapes that a real GPU gets, as under a sanitizer
     #[arg(long)]
     quick: bool,
 }
@@ -27,17 +29,15 @@ type Shape = [usize; 5];
 /// One token; ragged tiles with grouped heads; rows without keys; several interior tiles.
 const SHAPES: [Shape; 4] =
     [[1, 1, 1, 1, 1], [2, 45, 77, 4, 2], [1, 170, 38, 1, 1], [1, 131, 300, 1, 1]];
-/// Enough blocks and tiles for a race to show on hardware.
-const LARGE: Shape = [2, 520, 1030, 4, 1];
+/// Long enough for a race to show on hardware; and more tiles than a GPU has SMs.
+const LARGE: [Shape; 2] = [[1, 520, 1030, 2, 1], [4, 130, 24, 24, 8]];
 
 pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
     let kernels = arguments.source.read(variants)?;
     let gpu = Gpu::open()?;
-    let catalogue = gpu.catalogue(kernels, |_| Ok(()))?;
-    let shapes: Vec<Shape> = SHAPES
-        .into_iter()
-        .chain((!(arguments.quick || gpu.is_simulated())).then_some(LARGE))
-        .collect();
+    let catalogue = gpu.catalogue(kernels, |plan| arguments.sweep.widen(plan))?;
+    let large = if arguments.quick || gpu.is_simulated() { &[][..] } else { &LARGE };
+    let shapes = [&SHAPES, large].concat();
     print(format!("on {}", gpu.name))?;
 
     let (mut passed, mut failed) = (0, 0);

@@ -59,6 +59,12 @@ impl Geometry {
         self.strides
     }
 
+    /// The smallest stride that is ever stepped by.
+    pub(crate) fn smallest_step(&self) -> u64 {
+        let stepped = (0..3).filter(|&axis| self.span > 0 && self.shape[axis] > 1);
+        stepped.map(|axis| self.strides[axis]).fold(u64::MAX, u64::min)
+    }
+
     /// The elements that a buffer must have.
     pub fn span(&self) -> u64 {
         self.span

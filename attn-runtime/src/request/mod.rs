@@ -31,7 +31,7 @@ impl Operand {
             ..self.address.saturating_add(self.geometry.span() * u64::from(self.dtype.bytes()))
     }
 
-    fn byte_strides(&self) -> [u64; 3] {
+    pub(crate) fn byte_strides(&self) -> [u64; 3] {
         self.geometry.strides().map(|stride| stride * u64::from(self.dtype.bytes()))
     }
 
@@ -158,7 +158,7 @@ impl Request {
         (self.q.geometry.shape()[1] as u64).div_ceil(kernel.tile.rows.into())
     }
 
-    /// The size of the grid.
+    /// The tiles of queries in the whole call.
     pub(crate) fn blocks(&self, kernel: &Kernel) -> u64 {
         let [batch, _, heads, _] = self.q.geometry.shape();
         self.q_tiles(kernel).saturating_mul(batch as u64).saturating_mul(heads as u64)
@@ -174,6 +174,17 @@ impl Request {
         facts.set(Quantity::QLen, q_len as u64);
         facts.set(Quantity::KvLen, self.k.geometry.shape()[1] as u64);
         facts.set(Quantity::Alignment, 1 << u64::trailing_zeros(bits));
+        let operands = [&self.q, &self.k, &self.v, &self.out];
+        facts.set(
+            Quantity::MinStride,
+            operands
+                .iter()
+                .fold(u64::MAX, |least, operand| least.min(operand.geometry.smallest_step())),
+        );
+        facts.set(
+            Quantity::MaxStrideBytes,
+            operands.iter().flat_map(|operand| operand.byte_strides()).fold(0, u64::max),
+        );
         facts.set(Quantity::Blocks, self.blocks(kernel));
         facts.set(
             Quantity::PositiveScale,

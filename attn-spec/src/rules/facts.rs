@@ -48,7 +48,11 @@ quantities! {
     VDim = "v_dim",
     /// The largest power of two, in bytes, that divides every address and stride of the call.
     Alignment = "alignment",
-    /// Blocks in the launch.
+    /// The smallest stride that any tensor of the call steps by, in elements.
+    MinStride = "min_stride",
+    /// The largest one, in bytes.
+    MaxStrideBytes = "max_stride_bytes",
+    /// Tiles of queries in the call.
     Blocks = "blocks",
     /// 1 if the softmax scale is positive, else 0.
     PositiveScale = "positive_scale",
@@ -64,6 +68,16 @@ impl Quantity {
     /// Those that a guard may test.
     pub const IN_GUARDS: &[Self] =
         &[Self::Toolkit, Self::Driver, Self::QLen, Self::KvLen, Self::Batch];
+
+    /// Those that describe a call, and that `attn explain` takes.
+    pub const OF_A_CALL: &[Self] = &[
+        Self::QLen,
+        Self::KvLen,
+        Self::Batch,
+        Self::Alignment,
+        Self::MinStride,
+        Self::MaxStrideBytes,
+    ];
 
     /// The quantity with this name.
     pub fn named(name: &str) -> Option<Self> {

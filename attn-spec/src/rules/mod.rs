@@ -67,6 +67,14 @@ impl Rule {
         built_in().iter().any(|entry| entry.rule.id == self.id)
     }
 
+    /// What the rule says before the facts are known, with their names in their places.
+    pub fn in_general(&self) -> Refusal {
+        let plain = |text: &String| {
+            if self.is_built_in() { text.replace(['{', '}'], "`") } else { text.clone() }
+        };
+        Refusal { rule: self.id.clone(), reason: plain(&self.reason), remedy: plain(&self.remedy) }
+    }
+
     /// What the rule says about `facts`. A guard's texts are the user's, and pass unchanged.
     pub fn refusal(&self, facts: &Facts) -> Refusal {
         let built_in = self.is_built_in();

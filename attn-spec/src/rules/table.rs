@@ -117,13 +117,13 @@ fn kernels() -> Vec<BuiltIn> {
         only(Key::Dtype, "f16 bf16", "f32"),
         same_as_dtype(Key::OutDtype),
         same_as_dtype(Key::KvDtype),
-        only(Key::HeadDim, "64 128", "192/128"),
+        only(Key::HeadDim, "64 128 256", "192/128"),
         only(Key::Quant, "none", "int8_f16"),
         only(Key::Accum, "fp32", "fp16"),
         only(Key::Mask, "none causal causal_top_left", "window"),
         only(Key::Layout, "dense", "varlen"),
         only(Key::Softmax, "vanilla", "learnable"),
-        only(Key::Family, "auto mma", "portable"),
+        only(Key::Family, "auto mma wgmma", "portable"),
     ];
     let flags = [
         Key::Softcap,
@@ -185,6 +185,20 @@ fn calls() -> Vec<BuiltIn> {
             .because("the kernels take a row's maximum before scaling, which needs a positive scale")
             .remedy("pass a positive scale, and negate or zero Q")
             .examples(["positive_scale=0"], ["positive_scale=1"]),
+        rule("tma-overlapping-rows", [is(Key::Family, "wgmma"), Exceeds(Quantity::QkDim, Quantity::MinStride)])
+            .because("a stride of {min_stride} elements makes rows overlap or repeat, which a TMA tensor map cannot express")
+            .remedy("use `family: auto`, which takes the mma kernel for such a call")
+            .examples(
+                ["family=wgmma head_dim=64 min_stride=0", "family=wgmma head_dim=64 min_stride=56"],
+                ["family=wgmma head_dim=64 min_stride=64", "family=mma head_dim=64 min_stride=0"],
+            ),
+        rule("tma-stride-too-large", [is(Key::Family, "wgmma"), between(Quantity::MaxStrideBytes, ">=1099511627776")])
+            .because("a stride is {max_stride_bytes} B, and those of a TMA tensor map are below 2^40")
+            .remedy("use `family: auto`, which takes the mma kernel for such a call")
+            .examples(
+                ["family=wgmma max_stride_bytes=1099511627776"],
+                ["family=wgmma max_stride_bytes=1099511627760", "family=mma max_stride_bytes=1099511627776"],
+            ),
         length(Quantity::QLen),
         length(Quantity::KvLen),
         rule("too-many-blocks", [between(Quantity::Blocks, ">=2147483648")])

@@ -7,6 +7,11 @@
 
 namespace attn {
 
+// A CUtensorMap.
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
 // A tensor of [batch, token, head, dim] whose last axis is contiguous.
 struct Tensor {
   // Of its first element, in device memory.
@@ -67,5 +72,22 @@ static_assert(offsetof(ForwardParams, kv_len) == 152);
 static_assert(offsetof(ForwardParams, q_tiles) == 156);
 static_assert(offsetof(ForwardParams, section_heads) == 160);
 static_assert(offsetof(ForwardParams, scale_log2) == 164);
+
+// The tensors of a call, for kernels that move them by TMA.
+struct TensorMaps {
+  // Queries, in boxes of one consumer's rows.
+  TensorMap q;
+  // Keys, in boxes of one tile's rows.
+  TensorMap k;
+  // Values, like the keys.
+  TensorMap v;
+  // The result, like the queries.
+  TensorMap out;
+};
+static_assert(sizeof(TensorMaps) == 512);
+static_assert(offsetof(TensorMaps, q) == 0);
+static_assert(offsetof(TensorMaps, k) == 128);
+static_assert(offsetof(TensorMaps, v) == 256);
+static_assert(offsetof(TensorMaps, out) == 384);
 
 }  // namespace attn

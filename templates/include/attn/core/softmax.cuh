@@ -20,9 +20,11 @@ template <int Rows> class OnlineSoftmax {
     }
   }
 
-  // Turns `scores` into weights, and keeps `output` on the same offset as they are.
-  template <class Scores, class Output> ATTN_DEVICE void absorb(Scores& scores, Output& output) {
-    static_assert(Scores::kRows == Rows && Output::kRows == Rows);
+  // Turns `scores` into weights. If offsets rise, it calls `rescale(row, factor)` for every row,
+  // and the caller must multiply what it has accumulated by that before it adds these weights'
+  // share.
+  template <class Scores, class Rescale> ATTN_DEVICE void absorb(Scores& scores, Rescale rescale) {
+    static_assert(Scores::kRows == Rows);
     // Each lane judges its own columns, so the usual path has one vote and no shuffle.
     float peak[Rows];
     bool outgrown = false;
@@ -35,7 +37,7 @@ template <int Rows> class OnlineSoftmax {
     }
     if (__builtin_expect(ptx::any_lane(outgrown), false)) {
       ATTN_UNROLL
-      for (int r = 0; r < Rows; ++r) output.scale_row(r, raise_offset(r, ptx::quad_max(peak[r])));
+      for (int r = 0; r < Rows; ++r) rescale(r, raise_offset(r, ptx::quad_max(peak[r])));
     }
     ATTN_UNROLL
     for (int r = 0; r < Rows; ++r) {

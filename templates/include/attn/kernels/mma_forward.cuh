@@ -109,7 +109,7 @@ template <class Config> class MmaForward {
     }
     if (has_work) {
       if constexpr (Boundary) mask_.apply(scores, first_row(), key);
-      softmax_.absorb(scores, output_);
+      softmax_.absorb(scores, [&](int r, float factor) { output_.scale_row(r, factor); });
       multiply_pv(scores);
     }
     await_tile();

@@ -20,6 +20,13 @@ ATTN_DEVICE void load_matrices_transposed(u32 (&m)[4], u32 address) {
                : "memory");
 }
 
+// The reverse of `load_matrices`, from sm_90.
+ATTN_DEVICE void store_matrices(u32 address, const u32 (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
 #define ATTN_MMA_M16N8K16(type)                                                   \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type             \
                ".f32"                                                             \

@@ -1,0 +1,43 @@
+// Tensor copies between global and shared memory. One thread starts a whole box; what lies outside
+// the tensor is read as zeros, and not written.
+#pragma once
+
+#include <attn/ptx/barrier.cuh>
+
+namespace attn::ptx {
+
+// The corner of a box, innermost axis first.
+struct Corner {
+  int dim, token, head, batch;
+};
+
+// `map` is a tensor map among the kernel's `__grid_constant__` parameters.
+ATTN_DEVICE void load_box(u32 to, const void* map, Corner at, Mbarrier delivered) {
+  // The `shared::cta` spelling would need CUDA 12.8; in a cluster of one block this means the same.
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(map), "r"(at.dim), "r"(at.token), "r"(at.head), "r"(at.batch), "r"(delivered.address)
+      : "memory");
+}
+
+ATTN_DEVICE void store_box(const void* map, Corner at, u32 from) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
+          map),
+      "r"(at.dim), "r"(at.token), "r"(at.head), "r"(at.batch), "r"(from)
+      : "memory");
+}
+
+// Waits until the calling thread's stores have read their shared memory.
+ATTN_DEVICE void wait_for_stores_to_read() {
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// TMA and wgmma reach shared memory by a path of their own, and see ordinary writes only after
+// this.
+ATTN_DEVICE void publish_to_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+}  // namespace attn::ptx
