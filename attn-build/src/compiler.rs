@@ -57,6 +57,18 @@ impl Compiled {
         [self.log.as_bytes(), &[0], &self.packed_cubin].concat()
     }
 
+    /// Passes on what ptxas says when it gives up on overlapping wgmma, or ignores `setmaxnreg`. The
+    /// kernel is then slower than designed.
+    fn report_slowdowns(&self, kernel: &Kernel, observe: impl Fn(Event)) {
+        for line in self
+            .log
+            .lines()
+            .filter(|line| ["C7508", "C7510", "C7517"].iter().any(|code| line.contains(code)))
+        {
+            observe(Event::Warning(format!("{}: {line}", kernel.name())));
+        }
+    }
+
     /// Its record in a manifest.
     pub fn artifact(&self) -> Artifact {
         Artifact {
@@ -113,6 +125,7 @@ impl Compiler<'_> {
             let key = common.clone().update(source.as_bytes()).finalize();
             match self.cache.get(&key).and_then(|entry| Compiled::from_entry(&source, &entry)) {
                 Some(compiled) => {
+                    compiled.report_slowdowns(kernel, &observe);
                     done.insert(kernel.name(), compiled);
                     observe(Event::Cached(kernel));
                 }
@@ -138,6 +151,7 @@ impl Compiler<'_> {
                     "nvcc's output for {name} is not a cubin with its PTX and a resource report"
                 ))
             })?;
+            compiled.report_slowdowns(kernel, &observe);
             if let Err(error) = self.cache.put(key, &compiled.to_entry()) {
                 let _ = unwritable.set(error);
             }

@@ -38,7 +38,8 @@ pub struct Machine {
     pub gpus: Vec<Gpu>,
     /// The CUDA version that its driver supports, as major and minor.
     pub driver: (u16, u16),
-    /// Draws the order in which blocks and warps run, which is otherwise ascending.
+    /// Draws the order in which blocks and warps run, as `ATTN_SIM_SEED` does. It is
+    /// otherwise ascending.
     pub seed: Option<u64>,
 }
 
@@ -90,7 +91,7 @@ impl Simulation {
             .env(variable, search_path)
             .env(protocol::GPUS, gpus.iter().map(Gpu::to_string).collect::<Vec<_>>().join(","))
             .env(protocol::DRIVER, (u32::from(*major) * 1000 + u32::from(*minor) * 10).to_string())
-            .env(protocol::SEED, seed.map(|seed| seed.to_string()).unwrap_or_default())
+            .envs(seed.map(|seed| (protocol::SEED, seed.to_string())))
             .env(protocol::RECORDS, self.records()))
     }
 

@@ -142,8 +142,8 @@ fn a_call_allocates_nothing_from_its_views_to_its_launch() {
                 .unwrap();
             ALLOCATIONS.get() - before
         };
-        // The first launch of a process has cudarc look up the driver's function.
-        assert!(allocations_in_a_call() <= 1);
+        // The first launch of a process has cudarc look up two of the driver's functions.
+        assert!(allocations_in_a_call() <= 2);
         assert_eq!(allocations_in_a_call(), 0);
     });
 }

@@ -12,7 +12,7 @@ use attn_sim::testing::Outcome;
 #[attention_kernel(variant = "every")]
 pub(crate) struct Every;
 
-pub(crate) const GPUS: [&str; 4] = ["a100", "l4", "h100", "rtx5090"];
+const GPUS: [&str; 4] = ["a100", "l4", "h100", "rtx5090"];
 
 pub(crate) trait Half: Element + DeviceRepr + ValidAsZeroBits + Into<f64> + Default {
     fn of(value: f64) -> Self;

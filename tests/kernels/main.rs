@@ -3,6 +3,7 @@
 mod addressing;
 mod dispatch;
 mod harness;
+mod hopper;
 mod numbers;
 mod properties;
 mod work;

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::harness::{GPUS, Rig, Storage, gaussian};
+use crate::harness::{Rig, Storage, gaussian};
 
 /// Any length, with extra weight on both sides of tile boundaries.
 fn length() -> impl Strategy<Value = usize> {
@@ -30,7 +30,7 @@ fn agrees_with_the_reference(rig: &Rig, seed: u64) {
         length(),
         1..3usize,
         select(&[1, 1, 2, 3, 7][..]),
-        select(&[64, 128][..]),
+        select(&[64, 128, 256][..]),
     );
     let options = (
         select(&[Mask::None, Mask::Causal, Mask::CausalTopLeft][..]),
@@ -74,9 +74,23 @@ fn agrees_with_the_reference(rig: &Rig, seed: u64) {
 }
 
 #[test]
-fn random_problems_agree_with_the_reference_on_each_gpu_and_in_any_warp_order() {
-    for (gpu, seed) in GPUS.into_iter().zip(1..) {
+fn random_problems_agree_with_the_reference_on_mma_sync() {
+    for (gpu, seed) in ["a100", "l4", "rtx5090"].into_iter().zip(1..) {
         Machine { seed: Some(seed), ..Machine::with(gpu) }
             .run_test(|| agrees_with_the_reference(&Rig::new(0), seed));
+    }
+}
+
+#[test]
+fn random_problems_agree_with_the_reference_on_wgmma_in_several_warp_orders() {
+    for seed in 4..7 {
+        let outcome = Machine { seed: Some(seed), ..Machine::with("h100") }
+            .run_test(|| agrees_with_the_reference(&Rig::new(0), seed));
+        outcome.inspect(|outcome| {
+            assert!(
+                outcome.stats.total.count("wgmma.mma") > 0
+                    && outcome.stats.total.count("mma.") == 0
+            )
+        });
     }
 }

@@ -4,13 +4,14 @@ use std::path::Path;
 use std::process::Command;
 
 use attn_build::catalogue::Catalogue;
-use attn_spec::{Architecture, Kernel, Resources};
+use attn_spec::{Architecture, Family, Kernel, Resources};
 use serde_json::Value;
 
 use crate::support::{Finish, Scratch};
 
-/// For each head dim: instructions for each MMA on the usual path, and in the whole loop.
-const BUDGETS: [(u32, f64, f64); 2] = [(64, 4.2, 5.1), (128, 3.1, 4.4)];
+/// For each head dim, and for each MMA: instructions on the usual path, in the whole loop, and `ldmatrix`.
+const BUDGETS: [(u32, [f64; 3]); 3] =
+    [(64, [4.2, 5.1, 0.40]), (128, [3.1, 4.4, 0.40]), (256, [2.65, 3.85, 0.65])];
 
 /// A kernel's loop over interior tiles, which is the leanest that holds tensor work.
 struct MainLoop {
@@ -57,6 +58,11 @@ impl MainLoop {
         }
     }
 
+    fn figures(&self) -> [f64; 3] {
+        ["hot_per_mma_eq", "net_per_mma_eq", "ldsm_per_mma"]
+            .map(|figure| self.counts[figure].as_f64().unwrap())
+    }
+
     fn on_usual_path(&self, prefix: &str) -> u64 {
         let mnemonics = self.counts["hot_mnemonics"].as_object().unwrap();
         mnemonics
@@ -90,33 +96,56 @@ fn resident_warps(kernel: &Kernel, used: Resources) -> u32 {
     blocks * kernel.tile.threads / 32
 }
 
-#[test]
-fn the_mma_kernels_meet_every_budget_and_guard() {
+/// Every kernel of `family` for these architectures, under the pinned toolkit. No spills, and no warning
+/// from ptxas, are asked of all.
+fn kernels(family: Family, archs: &str) -> Vec<(Kernel, Resources, MainLoop)> {
     let scratch =
         Scratch::new(&std::fs::read_to_string(xtask::root().join("tests/variants.yaml")).unwrap());
-    scratch
-        .attn("build --archs 8.0;8.9;12.0 --out out")
+    let done = scratch
+        .attn(&format!("build --archs {archs} --out out"))
         .env("NVCC", xtask::tools::pinned_toolkit().unwrap().nvcc)
         .exits(0);
+    assert!(!done.err.contains("warning"), "{}", done.err);
     let manifest = Catalogue::open(&scratch.path("out")).unwrap().manifest;
-    assert_eq!(manifest.plan.kernels().len(), 36);
-    for kernel in manifest.plan.kernels() {
-        let (name, tile, dim) = (kernel.name(), kernel.tile, kernel.config.head_dim.qk);
+    let measure = |kernel: Kernel| {
+        let name = kernel.name();
         let (used, main) = (
             manifest.artifacts[&name].resources,
             MainLoop::of(&scratch.path(&format!("out/{name}.cubin"))),
         );
-        let [hot, net, loads] = ["hot_per_mma_eq", "net_per_mma_eq", "ldsm_per_mma"]
-            .map(|figure| main.counts[figure].as_f64().unwrap());
         println!(
-            "{name}: hot {hot}, net {net}, ldmatrix {loads}, {} registers, overlaps {:?}",
-            used.registers,
-            main.overlaps()
+            "{name}: hot, net and ldmatrix {:?}, {} registers",
+            main.figures(),
+            used.registers
         );
-        let (_, hot_budget, net_budget) =
-            BUDGETS.into_iter().find(|budget| budget.0 == dim).unwrap();
-        assert!(hot <= hot_budget && net <= net_budget && loads <= 0.40, "{name}");
-        assert!(used.spilled_bytes == 0 && resident_warps(&kernel, used) >= 8, "{name}: {used:?}");
+        assert_eq!(
+            (used.spilled_bytes, main.counts["counts"]["local"].as_u64()),
+            (0, Some(0)),
+            "{name}"
+        );
+        (kernel, used, main)
+    };
+    manifest
+        .plan
+        .kernels()
+        .into_iter()
+        .filter(|kernel| kernel.config.family == family)
+        .map(measure)
+        .collect()
+}
+
+#[test]
+fn the_mma_kernels_meet_every_budget_and_guard() {
+    let kernels = kernels(Family::Mma, "8.0;8.9;12.0");
+    assert_eq!(kernels.len(), 54);
+    for (kernel, used, main) in kernels {
+        let (name, tile, dim) = (kernel.name(), kernel.tile, kernel.config.head_dim.qk);
+        let (_, budgets) = BUDGETS.into_iter().find(|budget| budget.0 == dim).unwrap();
+        assert!(
+            main.figures().into_iter().zip(budgets).all(|(figure, budget)| figure <= budget),
+            "{name}"
+        );
+        assert!(resident_warps(&kernel, used) >= 8, "{name}: {used:?}");
 
         // The right path of the right loop was counted: it has all of a tile's work.
         let scores = u64::from(tile.rows * tile.keys / tile.threads);
@@ -127,9 +156,44 @@ fn the_mma_kernels_meet_every_budget_and_guard() {
             [scores, copies, scores * 32 * 2 * u64::from(dim) / (16 * 8 * 16)],
             "{name}"
         );
+        let overlaps = main.overlaps();
         assert!(
-            main.overlaps().len() == 2 && main.overlaps().iter().all(|&mmas| mmas >= 16),
+            overlaps.len() == 2 && overlaps.iter().all(|&mmas| mmas >= 16),
+            "{name}: {overlaps:?}"
+        );
+    }
+}
+
+#[test]
+fn the_wgmma_kernels_are_lean_full_width_and_overlap_their_softmax() {
+    let kernels = kernels(Family::Wgmma, "9.0a");
+    assert_eq!(kernels.len(), 18);
+    for (kernel, used, main) in kernels {
+        let (name, keys, dim) =
+            (kernel.name(), u64::from(kernel.tile.keys), u64::from(kernel.config.head_dim.qk));
+        assert!(dim != 128 || main.figures()[0] <= 1.8, "{name}");
+        // The split of registers in the kernel assumes this many at the start.
+        assert_eq!(used.registers, 168, "{name}");
+
+        let of_width = |width: u64| main.on_usual_path(&format!("HGMMA.64x{width}x16"));
+        assert!(
+            of_width(keys) >= dim / 16
+                && of_width(dim) >= keys / 16
+                && main.on_usual_path("HGMMA") == (dim + keys) / 16,
             "{name}"
+        );
+        assert_eq!(main.on_usual_path("MUFU.EX2"), keys / 2, "{name}");
+        // Every product is issued before the first wait, and every weight is made before the next.
+        let parts: Vec<&[String]> =
+            main.opcodes.split(|op| op.starts_with("WARPGROUP.DEPBAR")).collect();
+        let count = |part: &[String], prefix: &str| {
+            part.iter().filter(|op| op.starts_with(prefix)).count() as u64
+        };
+        assert!(parts.len() >= 3 && count(parts[0], "HGMMA") == (dim + keys) / 16, "{name}");
+        assert!(
+            count(parts[1], "MUFU.EX2") >= keys / 2,
+            "{name}: {} weights overlap P V",
+            count(parts[1], "MUFU.EX2")
         );
     }
 }

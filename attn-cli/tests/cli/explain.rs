@@ -38,6 +38,21 @@ fn it_names_the_kernel_or_every_reason_why_none() {
 }
 
 #[test]
+fn it_says_why_hopper_takes_the_mma_kernel() {
+    let scratch = Scratch::new(VARIANTS);
+    let explain = |facts: &str| {
+        scratch
+            .attn(&format!(
+                "explain --variant prefill --gpu h100 arch=9.0 toolkit=13.0 dtype=f16{facts}"
+            ))
+            .exits(0)
+    };
+    explain("").prints("runs attn_wgmma_").prints("[tma-overlapping-rows]");
+    explain(" min_stride=0").prints("runs attn_mma_").prints("a TMA tensor map cannot express");
+    explain(" max_stride_bytes=1099511627776").prints("runs attn_mma_").prints("below 2^40");
+}
+
+#[test]
 fn it_applies_guards_as_far_as_the_facts_go() {
     let scratch = Scratch::new(VARIANTS);
     let explain = |facts: &str| {

@@ -16,6 +16,30 @@ fn the_recorded_cases_pass_on_all_four_gpus() {
 }
 
 #[test]
+fn the_recorded_cases_pass_on_hopper_in_other_warp_orders() {
+    for seed in ["1", "2"] {
+        check_cases(ATTN, &["--gpu", "h100"]).env("ATTN_SIM_SEED", seed).exits(0);
+    }
+}
+
+#[test]
+fn auto_takes_wgmma_on_hopper_and_a_family_can_be_forced() {
+    let scratch = with_input();
+    scratch.attn("sim --gpu h100 -- attn run in --out got").exits(0).prints("attn_wgmma_");
+    scratch.write("variants.yaml", ONE.replace("64", "64, family: mma"));
+    scratch.attn("sim --gpu h100 -- attn run in --out got").exits(0).prints("attn_mma_");
+}
+
+#[test]
+fn a_sweep_tests_the_other_tiles() {
+    let scratch = Scratch::new(&ONE.replace("64", "[64, 128, 256], mask: causal, family: wgmma"));
+    scratch
+        .attn("sim --gpu h100 --seed 3 -- attn selftest --sweep")
+        .exits(0)
+        .prints("10 passed, 0 failed");
+}
+
+#[test]
 fn every_kernel_of_a_catalogue_is_tested_just_by_being_there() {
     let scratch =
         Scratch::new(&fs::read_to_string(xtask::root().join("tests/variants.yaml")).unwrap());

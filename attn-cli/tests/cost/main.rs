@@ -66,13 +66,20 @@ fn compiling_planning_and_simulating_are_cheap() {
         });
     }
 
+    for dim in ["64", "128", "256"] {
+        let wgmma = ONE.replace("64", &format!("{dim}, mask: causal, family: wgmma"));
+        at_most(&format!("CPU s for the wgmma kernel at head dim {dim}"), 8.0, || {
+            build(&Scratch::new(&wgmma), "9.0")
+        });
+    }
+
     let dims: Vec<String> = (1..=625).map(|dim| dim.to_string()).collect();
     let many = Scratch::new(&eight.replace("[64, 128]", &format!("[{}]", dims.join(", "))));
     at_most("CPU s to plan 10,000 cells", 1.0, || {
         cost(&mut many.attn("plan --toolkit 13.0 --archs 8.0;8.9;9.0a;12.0")).0
     });
 
-    // bf16 at head dim 128: 512 queries on 4,096 keys, all zeros.
+    // bf16 at head dim 128: 2,048 queries on 4,096 keys, all zeros.
     let scratch = Scratch::new(&ONE.replace("f16, head_dim: 64", "bf16, head_dim: 128"));
     let zeros = vec![0; 4096 * 256];
     let tensor = |tokens: usize| {
@@ -86,7 +93,7 @@ fn compiling_planning_and_simulating_are_cheap() {
     scratch.write(
         "in",
         safetensors::serialize(
-            [("q", tensor(512)), ("k", tensor(4096)), ("v", tensor(4096))],
+            [("q", tensor(2048)), ("k", tensor(4096)), ("v", tensor(4096))],
             None,
         )
         .unwrap(),

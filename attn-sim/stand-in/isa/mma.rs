@@ -23,22 +23,26 @@ struct Mma {
 impl Mma {
     /// A B, as each lane's four results. `N` elements fill a register.
     fn product<const N: usize>(&self, step: &Step) -> [Lanes<f32>; 4] {
-        let (mut a, mut b) = ([[[[0.0; 32]; N]; 2]; 2], [[[[0.0; 8]; N]; 4]; 2]);
+        let (mut a, mut b) = ([[[[0.0; 32]; N]; 2]; 2], [[[0.0; 32]; N]; 2]);
         for (stretch, (&b_reg, a_regs)) in
             self.b.iter().zip(self.a.chunks(self.row_groups)).enumerate()
         {
-            for i in 0..N {
-                for (half, &reg) in a_regs.iter().enumerate() {
-                    a[stretch][half][i] = self.widen[0].element(step.registers.words(reg), i);
-                }
-                for (lane, value) in
-                    self.widen[1].element(step.registers.words(b_reg), i).into_iter().enumerate()
-                {
-                    b[stretch][lane % 4][i][lane / 4] = value;
-                }
+            let mut by_thread = [0; 32];
+            for (column, words) in step.registers.words(b_reg).as_chunks::<4>().0.iter().enumerate()
+            {
+                [
+                    by_thread[column],
+                    by_thread[8 + column],
+                    by_thread[16 + column],
+                    by_thread[24 + column],
+                ] = *words;
+            }
+            self.widen[1].elements(&by_thread, &mut b[stretch]);
+            for (half, &reg) in a_regs.iter().enumerate() {
+                self.widen[0].elements(step.registers.words(reg), &mut a[stretch][half]);
             }
         }
-        let mut results = product(&a[..self.b.len()], b.as_flattened().as_flattened());
+        let mut results = product(&a[..self.b.len()], &b);
         if let Some([(a, a_byte, a_pair), (b, b_byte, b_thread)]) = self.scales {
             let scale = |reg: Reg, lane: usize, byte: usize| match step.registers.words(reg)[lane]
                 >> (8 * byte)

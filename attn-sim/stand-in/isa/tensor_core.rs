@@ -22,7 +22,7 @@ pub(super) enum Widen {
     Bf16,
     Tf32,
     /// For elements of up to 8 bits.
-    Table(u32, Box<[f32; 256]>),
+    Table(Box<[f32; 256]>),
 }
 
 impl Widen {
@@ -35,39 +35,47 @@ impl Widen {
             Some(Format::F16) => Self::F16,
             Some(Format::BF16) => Self::Bf16,
             Some(Format::TF32) => Self::Tf32,
-            _ if ty.bits <= 8 && ty.kind != Kind::Bits => {
-                Self::Table(ty.bits, Box::new(from_fn(value)))
-            }
+            _ if ty.bits <= 8 && ty.kind != Kind::Bits => Self::Table(Box::new(from_fn(value))),
             _ => return Err(format!("{UNKNOWN} with these types")),
         })
     }
 
-    /// Element `index` of each word.
+    /// Element i of each word goes to `into[i]`.
     #[inline(always)]
-    pub(super) fn element<const N: usize>(&self, words: &[u32; N], index: usize) -> [f32; N] {
-        let mut values = [0.0; N];
-        let pairs = values.iter_mut().zip(words);
-        match self {
-            Self::F16 => pairs.for_each(|(value, word)| *value = from_f16(word >> (16 * index))),
-            Self::Bf16 => {
-                pairs.for_each(|(value, word)| *value = f32::from_bits(word >> (16 * index) << 16))
-            }
-            Self::Tf32 => pairs.for_each(|(value, word)| *value = f32::from_bits(word & !0x1fff)),
-            Self::Table(bits, table) => {
-                pairs.for_each(|(value, word)| {
-                    *value = table[(word >> (*bits as usize * index)) as usize & 0xff]
-                });
+    pub(super) fn elements<const WORDS: usize, const N: usize>(
+        &self,
+        words: &[u32; WORDS],
+        into: &mut [[f32; WORDS]; N],
+    ) {
+        #[inline(always)]
+        fn each<const WORDS: usize, const N: usize>(
+            words: &[u32; WORDS],
+            into: &mut [[f32; WORDS]; N],
+            widen: impl Fn(u32) -> f32,
+        ) {
+            for (i, values) in into.iter_mut().enumerate() {
+                for (value, word) in values.iter_mut().zip(words) {
+                    *value = widen(word >> (32 / N * i));
+                }
             }
         }
-        values
+        match self {
+            Self::F16 => each(words, into, from_f16),
+            Self::Bf16 => each(words, into, |bits| f32::from_bits(bits << 16)),
+            Self::Tf32 => each(words, into, |bits| f32::from_bits(bits & !0x1fff)),
+            Self::Table(table) => each(words, into, |bits| table[bits as usize & 0xff]),
+        }
     }
 }
 
 /// One stretch of k of A, widened: for rows 0 to 7 and 8 to 15, each of the `N` elements of a register.
 pub(super) type Stretch<const N: usize> = [[Lanes<f32>; N]; 2];
 
-/// The product of A and B, which is 8 columns for each k, as each lane's four results.
-pub(super) fn product<const N: usize>(a: &[Stretch<N>], b: &[[f32; 8]]) -> [Lanes<f32>; 4] {
+/// One stretch of k of B, widened: element i of thread t, for column c, is at `[i][8 t + c]`.
+pub(super) type Columns<const N: usize> = [Lanes<f32>; N];
+
+/// The product of A and B, as each lane's four results.
+pub(super) fn product<const N: usize>(a: &[Stretch<N>], b: &[Columns<N>]) -> [Lanes<f32>; 4] {
     let sums = [0, 1].map(|half| {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx") {
@@ -91,19 +99,19 @@ pub(super) fn product<const N: usize>(a: &[Stretch<N>], b: &[[f32; 8]]) -> [Lane
 fn for_each_term<const N: usize>(
     a: &[Stretch<N>],
     half: usize,
-    b: &[[f32; 8]],
+    b: &[Columns<N>],
     mut add: impl FnMut(usize, f32, &[f32; 8]),
 ) {
-    for (a, b) in a.iter().zip(b.chunks_exact(4 * N)) {
-        for (k, b) in b.iter().enumerate() {
+    for (a, b) in a.iter().zip(b) {
+        for (t, i) in (0..4 * N).map(|k| (k / N, k % N)) {
             for g in 0..8 {
-                add(g, a[half][k % N][4 * g + k / N % 4], b);
+                add(g, a[half][i][4 * g + t], &b[i].as_chunks().0[t]);
             }
         }
     }
 }
 
-fn eight_rows<const N: usize>(a: &[Stretch<N>], half: usize, b: &[[f32; 8]]) -> [[f32; 8]; 8] {
+fn eight_rows<const N: usize>(a: &[Stretch<N>], half: usize, b: &[Columns<N>]) -> [[f32; 8]; 8] {
     let mut rows = [[0.0; 8]; 8];
     for_each_term(a, half, b, |g, a, b| {
         rows[g] = from_fn(|column| rows[g][column] + a * b[column])
@@ -117,7 +125,7 @@ fn eight_rows<const N: usize>(a: &[Stretch<N>], half: usize, b: &[[f32; 8]]) -> 
 fn eight_rows_with_avx<const N: usize>(
     a: &[Stretch<N>],
     half: usize,
-    b: &[[f32; 8]],
+    b: &[Columns<N>],
 ) -> [[f32; 8]; 8] {
     use std::arch::x86_64::*;
     let mut rows = [_mm256_setzero_ps(); 8];
@@ -165,7 +173,11 @@ impl Accumulate {
     pub(super) fn add(self, held: &Lanes<u32>, sums: &[Lanes<f32>]) -> Lanes<u32> {
         match self.ty.format() {
             Some(Format::F32) => {
-                from_fn(|lane| (f32::from_bits(held[lane]) + sums[0][lane]).to_bits())
+                let mut totals = *held;
+                for (total, sum) in totals.iter_mut().zip(&sums[0]) {
+                    *total = (f32::from_bits(*total) + sum).to_bits();
+                }
+                totals
             }
             Some(format) => from_fn(|lane| {
                 let half = |i: usize| {
@@ -194,7 +206,8 @@ mod tests {
         let a: [Stretch<2>; 2] = from_fn(|s| {
             from_fn(|half| from_fn(|i| from_fn(|lane| value(((s * 2 + half) * 2 + i) * 32 + lane))))
         });
-        let b: [[f32; 8]; 16] = from_fn(|k| from_fn(|column| value(300 + 8 * k + column)));
+        let b: [Columns<2>; 2] =
+            from_fn(|s| from_fn(|i| from_fn(|at| value(300 + (s * 2 + i) * 32 + at))));
         let results = product(&a, &b);
         for (i, lane) in (0..4).flat_map(|i| (0..32).map(move |lane| (i, lane))) {
             assert_eq!(results[i][lane], eight_rows(&a, i / 2, &b)[lane / 4][lane % 4 * 2 + i % 2]);

@@ -2,7 +2,7 @@
 
 use super::Result;
 use super::instruction::{Inst, Source, UNKNOWN, immediate, together};
-use super::tensor_core::{Accumulate, Stretch, Widen, product, shape};
+use super::tensor_core::{Accumulate, Columns, Stretch, Widen, product, shape};
 use super::types::Type;
 use crate::machine::{Action, Fault, FaultKind, Members, Reg, Step};
 use crate::ptx::Operand;
@@ -53,31 +53,29 @@ impl Descriptor {
         )
     }
 
-    /// Positions `first` to `first + 7` along m or n, for each of the `8 N` values of k.
+    /// Positions `first` to `first + 7` along m or n, for all of k.
     fn eight<const N: usize>(
         self,
         step: &mut Step,
         widen: &Widen,
         first: u64,
-    ) -> Checked<[[[f32; 8]; N]; 8]> {
-        let mut values = [[[0.0; 8]; N]; 8];
+    ) -> Checked<[Columns<N>; 2]> {
+        let (mut values, mut piece) = ([[[0.0; 32]; N]; 2], [[0.0; 4]; N]);
         for index in 0..16 {
-            if self.transposed {
-                let words = step.read_operand(self.address(index as u64, first / 8))?;
-                let [even, odd] = [0, 1].map(|half| widen.element(&words, half));
-                values.as_flattened_mut()[index] =
-                    std::array::from_fn(|i| if i % 2 == 0 { even[i / 2] } else { odd[i / 2] });
+            // A piece is eight positions at one k if transposed, and otherwise a stretch of k at one position.
+            let (row, across) = if self.transposed {
+                (index as u64, first / 8)
             } else {
-                let (position, piece) = (index / 2, index % 2);
-                let words =
-                    step.read_operand(self.address(first + position as u64, piece as u64))?;
-                for i in 0..N {
-                    widen
-                        .element(&words, i)
-                        .into_iter()
-                        .enumerate()
-                        .for_each(|(t, value)| values[4 * piece + t][i][position] = value);
-                }
+                (first + index as u64 / 2, index as u64 % 2)
+            };
+            widen.elements(&step.read_operand(self.address(row, across))?, &mut piece);
+            for (i, word) in (0..4 * N).map(|at| (at % N, at / N)) {
+                let (k, position) = if self.transposed {
+                    (index, word * N + i)
+                } else {
+                    ((index % 2 * 4 + word) * N + i, index / 2)
+                };
+                values[k / N / 4][k % N][8 * (k / N % 4) + position] = piece[i][word];
             }
         }
         Ok(values)
@@ -107,9 +105,8 @@ impl Wgmma {
         match &self.a {
             Left::Registers(registers) => {
                 step.start_product(&self.results, registers)?;
-                for (r, i) in (0..4).flat_map(|r| (0..N).map(move |i| (r, i))) {
-                    a[r / 2][r % 2][i] =
-                        self.widen[0].element(step.registers.words(registers[r]), i);
+                for (r, &reg) in registers.iter().enumerate() {
+                    self.widen[0].elements(step.registers.words(reg), &mut a[r / 2][r % 2]);
                 }
             }
             Left::Shared(source) => {
@@ -121,10 +118,9 @@ impl Wgmma {
                         &self.widen[0],
                         (step.warp % 4 * 16 + half * 8) as u64,
                     )?;
-                    for (k, rows) in rows.as_flattened().iter().enumerate() {
-                        rows.iter().enumerate().for_each(|(g, &value)| {
-                            a[k / N / 4][half][k % N][4 * g + k / N % 4] = value
-                        });
+                    for (a, rows) in a.iter_mut().zip(rows) {
+                        a[half] = rows
+                            .map(|rows| std::array::from_fn(|lane| rows[lane % 4 * 8 + lane / 4]));
                     }
                 }
             }
@@ -137,7 +133,7 @@ impl Wgmma {
         let (keeps, packing) =
             (step.registers.words(self.keeps)[0] != 0, self.accumulate.packing());
         for (results, first) in self.results.chunks(4 / packing).zip((0..).step_by(8)) {
-            let sums = product(&a, b.eight::<N>(step, &self.widen[1], first)?.as_flattened());
+            let sums = product(&a, &b.eight::<N>(step, &self.widen[1], first)?);
             for (&result, sums) in results.iter().zip(sums.chunks(packing)) {
                 let total = self
                     .accumulate

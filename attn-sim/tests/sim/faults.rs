@@ -6,34 +6,34 @@ use attn_sim::Machine;
 
 use crate::{FIRST_LINE, kernel, launch};
 
-/// Runs `body` on 64 threads, and requires `report` about `thread`.
+/// Runs `ptx`, which has the marks described above, and requires `report` about `thread`.
 #[track_caller]
-pub(crate) fn assert_caught_on(gpu: &str, target: &str, body: &str, report: &str, thread: u32) {
-    let with_cure = |cured: bool| {
-        kernel(target, &body.replace("!>", "").replace("+>", if cured { "" } else { "//" }))
-    };
+pub(crate) fn assert_caught(
+    gpu: &str,
+    ptx: &str,
+    threads: u32,
+    report: &str,
+    thread: u32,
+) -> Option<String> {
+    let with_cure =
+        |cured: bool| ptx.replace("!>", "").replace("+>", if cured { "" } else { "//" });
     let outcome = Machine::with(gpu).run_test(|| {
-        assert!(launch(&with_cure(false), 1, 64).is_err());
-        assert!(!body.contains("+>") || launch(&with_cure(true), 1, 64).is_ok());
-    });
-    let line = FIRST_LINE + body.lines().position(|line| line.contains("!>")).unwrap();
+        assert!(launch(&with_cure(false), 1, threads).is_err());
+        assert!(!ptx.contains("+>") || launch(&with_cure(true), 1, threads).is_ok());
+    })?;
+    let line = 1 + ptx.lines().position(|line| line.contains("!>")).unwrap();
     let expected = format!(
         "{report} in kernel test, block (0, 0, 0), thread ({thread}, 0, 0), PTX line {line}:"
     );
-    outcome.inspect(|outcome| {
-        assert!(
-            outcome.messages.contains(&expected),
-            "{}\nshould hold\n{expected}",
-            outcome.messages
-        )
-    });
+    assert!(outcome.messages.contains(&expected), "{}\nshould hold\n{expected}", outcome.messages);
+    Some(outcome.messages)
 }
 
 macro_rules! planted {
     ($($name:ident: $report:literal by $thread:literal in $body:literal)+) => {$(
         #[test]
         fn $name() {
-            assert_caught_on("l4", "sm_89", $body, $report, $thread);
+            assert_caught("l4", &kernel("sm_89", $body), 64, $report, $thread);
         }
     )+};
 }

@@ -2,6 +2,7 @@
 
 mod driver;
 mod faults;
+mod hopper;
 mod instructions;
 mod parallel;
 
@@ -54,9 +55,13 @@ fn launch(ptx: &str, blocks: u32, threads: u32) -> Result<Vec<u32>, CUresult> {
 #[test]
 fn triton_kernels_give_their_recorded_answers() {
     let corpus = xtask::root().join("tests/data/ptx-corpus");
-    for (gpu, seed, summary) in
-        [("a100", Some(1), "8 passed, 0 failed"), ("l4", None, "12 passed, 0 failed")]
-    {
+    for (gpu, seed, summary) in [
+        ("a100", Some(1), "8 passed"),
+        ("l4", None, "12 passed"),
+        ("h100", None, "28 passed"),
+        ("h100", Some(2), "28 passed"),
+        ("rtx5090", Some(3), "14 passed"),
+    ] {
         let simulation =
             attn_sim::Simulation::new(attn_sim::Machine { seed, ..attn_sim::Machine::with(gpu) })
                 .unwrap();

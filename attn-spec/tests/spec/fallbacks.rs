@@ -40,6 +40,20 @@ fn a_fallback_that_is_not_needed_is_not_built() {
 }
 
 #[test]
+fn both_are_built_where_the_verdict_waits_for_the_call() {
+    let guards = vec![guard("long", "family:wgmma kv_len:>=4096")];
+    let plan = plan_with(
+        variant("dtype=f16 head_dim=128 family=wgmma", &["family=mma"]),
+        guards,
+        "9.0",
+        "13.0",
+    );
+    assert_eq!((statuses(&plan), plan.kernels().len()), (vec![Status::Built], 2));
+    assert!(select(&plan, "9.0", "kv_len=4095").unwrap().ends_with("sm_90a"));
+    assert_eq!(select(&plan, "9.0", "kv_len=4096").unwrap(), "attn_mma_f16_d128_sm_90");
+}
+
+#[test]
 fn a_refused_cell_fails_only_a_strict_build() {
     let plan = plan_with(
         variant("dtype=f16 head_dim=128 family=mma", &["family=wgmma"]),

@@ -147,11 +147,14 @@ template <class Config> class WgmmaForward {
 
       if constexpr (kHasPrevious) {
         ptx::hold(scores.block[0]);
-        await_pv();
+        // With the usual wait behind this branch, ptxas cannot hoist it above the exponentials.
         if (__builtin_expect(must_rescale, false)) {
+          ptx::wait_for_products<0>();
+          ptx::hold(output_.block[0]);
           ATTN_UNROLL
           for (int r = 0; r < Output::kRows; ++r) output_.scale_row(r, factors[r]);
         }
+        await_pv();
       }
       ATTN_UNROLL
       for (int n = 0; n < kTileKeys / 16; ++n)
@@ -255,10 +258,11 @@ template <class Config> class WgmmaForward {
     }
     __syncthreads();
 
-    const int consumer_warp = ptx::warp() - ptx::kWarpgroupSize / kWarpSize;
+    const int warp = ptx::warp();
+    const int consumer_warp = warp - ptx::kWarpgroupSize / kWarpSize;
     if (consumer_warp < 0) {
       ptx::free_registers_down_to<kProducerRegisters>();
-      if (threadIdx.x == 0) produce(p, maps);
+      if (warp == 0 && ptx::elect_one()) produce(p, maps);
     } else {
       ptx::claim_registers_up_to<kConsumerRegisters>();
       if (consumer_warp / 4 == kConsumers - 1) Consumer::give_first_turn();

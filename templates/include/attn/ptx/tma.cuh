@@ -6,6 +6,15 @@
 
 namespace attn::ptx {
 
+// True in one lane of the warp. Unlike a test of the lane's number, this tells ptxas that there is
+// only one, so the copies that it starts need no loop over lanes.
+ATTN_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
+  return elected;
+}
+
 // The corner of a box, innermost axis first.
 struct Corner {
   int dim, token, head, batch;
