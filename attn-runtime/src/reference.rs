@@ -100,7 +100,8 @@ impl Problem {
         let keys: Vec<usize> = (0..kv_len).filter(|&key| self.sees(query, key)).collect();
         let scores: Vec<f64> = keys.iter().map(|&key| products(key).sum()).collect();
         let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-        let lse = peak + scores.iter().map(|score| (score - peak).exp()).sum::<f64>().ln();
+        let sum = scores.iter().map(|score| (score - peak).exp()).sum::<f64>();
+        let lse = peak + sum.ln();
 
         let mut row = Row {
             out: vec![0.0; v_dim],
@@ -109,7 +110,7 @@ impl Problem {
             score_magnitude: 0.0,
         };
         for (&key, score) in keys.iter().zip(scores) {
-            let weight = (score - lse).exp();
+            let weight = (score - peak).exp() / sum;
             for (dim, value) in self.v.row(batch, key, kv_head).iter().enumerate() {
                 row.out[dim] += weight * value;
                 row.out_magnitude[dim] += weight * value.abs();

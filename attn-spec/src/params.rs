@@ -101,8 +101,10 @@ parameters! {
         q_tiles: i32,
         /// Query heads, counted across the batch, that are scheduled together.
         section_heads: i32,
-        /// The softmax scale times log2(e).
+        /// The softmax scale times log2(e). It is positive.
         scale_log2: f32,
+        /// That, rounded up to a power of two.
+        exact_scale_log2: f32,
     }
 
     /// The tensors of a call, for kernels that move them by TMA.

@@ -1,9 +1,9 @@
 //! Small inputs on which other libraries have given wrong numbers.
 
-use attn::{Dtype, ErrorKind, Mask, View, ViewMut, f16};
+use attn::{Dtype, ErrorKind, Mask, View, ViewMut, bf16, f16};
 use attn_runtime::reference::{Problem, Tensor};
 
-use crate::harness::{gaussian, on, on_each_gpu, ramp, rows};
+use crate::harness::{Storage, gaussian, on, on_each_gpu, ramp, rows};
 
 #[test]
 fn a_row_without_keys_is_zero_with_an_lse_of_minus_infinity() {
@@ -34,6 +34,35 @@ fn very_negative_scores_are_not_taken_for_a_mask() {
         let got = rig.solve(&problem);
         assert_eq!(rows(&got.out, 128), [32.5]);
         assert!((got.lse[0] + 5788.46).abs() < 0.01, "{}", got.lse[0]);
+    });
+}
+
+#[test]
+fn scores_of_any_size_stay_finite() {
+    on_each_gpu(|rig| {
+        // K is one value for the first 200 keys, and another for the last 55.
+        for (q, early, late, mean) in [
+            (1.0, -1e30, -1e30, 128.0),
+            (3e4, 3e4, 3e4, 128.0),
+            (1e9, -7e9, 0.0, 228.0),
+            (1e9, 1.0, 7e9, 228.0),
+            (1e9, 7e9, -1.0, 100.5),
+        ] {
+            let mut problem = ramp(1, 255, 128, Mask::None);
+            problem.q.values.fill(bf16::from_f64(q).to_f64());
+            problem.k = Tensor::from_fn(problem.k.shape, |[_, key, ..]| {
+                bf16::from_f64(if key < 200 { early } else { late }).to_f64()
+            });
+            let (got, exact) =
+                (rig.solve_stored::<bf16>(&problem, [Storage::BSHD; 4]), problem.solve());
+            assert_eq!(rows(&got.out, 128), [mean]);
+            assert!(
+                (got.lse[0] / exact.lse[0] - 1.0).abs() < 1e-5,
+                "{} for {}",
+                got.lse[0],
+                exact.lse[0]
+            );
+        }
     });
 }
 

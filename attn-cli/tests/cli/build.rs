@@ -1,7 +1,5 @@
 use std::fs;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::process::Stdio;
 
 use crate::support::{Finish, ONE, Scratch, nvcc};
 
@@ -54,19 +52,25 @@ fn a_refused_cell_is_never_rendered_and_no_text_of_the_users_becomes_code_or_a_p
 fn damaged_entries_killed_builds_and_two_builds_at_once_leave_nothing_partial() {
     let scratch = Scratch::new(ONE);
     let quiet = |arguments: &str| {
-        let mut command = scratch.attn_alone(arguments);
-        command
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .env("TMPDIR", scratch.path(""))
-            .process_group(0)
-            .spawn()
-            .unwrap()
+        scratch.attn_alone(arguments).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
     };
-    let mut killed = quiet("build --out killed");
-    std::thread::sleep(Duration::from_millis(500));
-    Command::new("sh").args(["-c", &format!("kill -9 -{}", killed.id())]).exits(0);
-    assert!(!killed.wait().unwrap().success() && !scratch.path("killed").exists());
+    // This nvcc kills the build once it has written half a cubin.
+    let midway = scratch.fake_nvcc(
+        "nvcc",
+        "13.0",
+        "for last; do :; done; printf '\\177ELF' > \"$last\"; kill -9 $PPID",
+    );
+    let killed = scratch
+        .attn_alone("build --out killed")
+        .env("NVCC", midway)
+        .env("TMPDIR", scratch.path(""))
+        .output()
+        .unwrap();
+    assert!(
+        killed.status.code().is_none()
+            && !scratch.path("killed").exists()
+            && scratch.files("cache", "*").is_empty()
+    );
 
     assert!(
         [quiet("build --out out"), quiet("build --out out")]

@@ -95,8 +95,8 @@ impl Request {
         require!(self.k.dtype == self.v.dtype, "k is {} and v is {}", self.k.dtype, self.v.dtype);
         if let Some(scale) = self.options.scale {
             require!(
-                self.scale_log2().is_finite(),
-                "the scale is {scale:e}, and must be finite, with room for log2(e)"
+                (2.0 * self.scale_log2()).is_finite(),
+                "the scale is {scale:e}, and must be finite and below 1e38"
             );
         }
 
@@ -201,6 +201,7 @@ impl Request {
         let kv_head_bytes =
             kv_len as u64 * (qk_dim + v_dim) as u64 * u64::from(self.k.dtype.bytes());
         let cached_kv_heads = (device.l2_bytes / 2 / kv_head_bytes.max(1)).max(1);
+        let scale_log2 = self.scale_log2();
         ForwardParams {
             q: self.q.to_param(),
             k: self.k.to_param(),
@@ -214,7 +215,8 @@ impl Request {
             kv_len: kv_len as i32,
             q_tiles: self.q_tiles(kernel) as i32,
             section_heads: (cached_kv_heads * group as u64).min((batch * heads) as u64) as i32,
-            scale_log2: self.scale_log2(),
+            scale_log2,
+            exact_scale_log2: f32::from_bits(scale_log2.to_bits().next_multiple_of(1 << 23)),
         }
     }
 }

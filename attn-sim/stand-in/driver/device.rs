@@ -32,7 +32,7 @@ impl Gpu {
     pub(super) fn resident_threads(&self) -> u32 {
         match self.sm {
             75 => 1024,
-            ..=80 | 90 | 100 | 103 => 2048,
+            ..75 | 80 | 90 | 100 | 103 => 2048,
             _ => 1536,
         }
     }

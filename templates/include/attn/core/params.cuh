@@ -55,10 +55,12 @@ struct ForwardParams {
   i32 q_tiles;
   // Query heads, counted across the batch, that are scheduled together.
   i32 section_heads;
-  // The softmax scale times log2(e).
+  // The softmax scale times log2(e). It is positive.
   float scale_log2;
+  // That, rounded up to a power of two.
+  float exact_scale_log2;
 };
-static_assert(sizeof(ForwardParams) == 168);
+static_assert(sizeof(ForwardParams) == 176);
 static_assert(offsetof(ForwardParams, q) == 0);
 static_assert(offsetof(ForwardParams, k) == 32);
 static_assert(offsetof(ForwardParams, v) == 64);
@@ -72,6 +74,7 @@ static_assert(offsetof(ForwardParams, kv_len) == 152);
 static_assert(offsetof(ForwardParams, q_tiles) == 156);
 static_assert(offsetof(ForwardParams, section_heads) == 160);
 static_assert(offsetof(ForwardParams, scale_log2) == 164);
+static_assert(offsetof(ForwardParams, exact_scale_log2) == 168);
 
 // The tensors of a call, for kernels that move them by TMA.
 struct TensorMaps {

@@ -49,7 +49,7 @@ template <class Config> class MmaForward {
         q_reader_(q_tile(), warp_row_),
         k_reader_(k_tile()),
         v_reader_(v_tile()),
-        softmax_(p.scale_log2) {}
+        softmax_(p) {}
 
   ATTN_DEVICE void run() {
     const int end = mask_.seen_by_any(block_row(), kTileRows);
@@ -166,9 +166,11 @@ template <class Config> class MmaForward {
     __syncwarp();
     stage_output<Element>(output_, q_tile(), warp_row_);
     __syncwarp();
-    store_rows<kWarpRows>(q_tile(), warp_row_, locate(p_.out, work_.batch, work_.head, first_row()),
+    // Finding the head again costs less than the registers that would carry it through the loop.
+    const Work work = Work::at(pin(blockIdx.x), p_);
+    store_rows<kWarpRows>(q_tile(), warp_row_, locate(p_.out, work.batch, work.head, first_row()),
                           p_.out.token_stride, p_.q_len - first_row());
-    store_lse<Output>(lse, p_, work_, first_row());
+    store_lse<Output>(lse, p_, work, first_row());
   }
 
   const ForwardParams& p_;

@@ -85,7 +85,7 @@ template <class Config> class WgmmaForward {
           index_(warp / 4),
           warp_row_(warp % 4 * 16),
           q_(rings.q.acquire(index_)),
-          softmax_(p.scale_log2) {}
+          softmax_(p) {}
 
     // Lets the first consumer begin.
     static ATTN_DEVICE void give_first_turn() {

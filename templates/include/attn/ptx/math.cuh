@@ -25,9 +25,9 @@ ATTN_DEVICE float reciprocal(float x) {
   return y;
 }
 
-ATTN_DEVICE float multiply_rounding_down(float a, float b) {
+ATTN_DEVICE float multiply_rounding_up(float a, float b) {
   float y;
-  asm("mul.rm.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  asm("mul.rp.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
   return y;
 }
 
