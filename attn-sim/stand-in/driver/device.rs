@@ -32,7 +32,7 @@ impl Gpu {
     pub(super) fn resident_threads(&self) -> u32 {
         match self.sm {
             75 => 1024,
-            ..75 | 80 | 90 | 100 | 103 => 2048,
+            ..=72 | 80 | 90 | 100 | 103 => 2048,
             _ => 1536,
         }
     }
@@ -58,7 +58,7 @@ impl Gpu {
             106 => 16, // resident blocks
             111 => self.reserved_shared_bytes(),
             // Every other feature is absent, and every rate unknown.
-            1..160 => 0,
+            _ if (1..160).contains(&attribute) => 0,
             _ => return None,
         })
     }
