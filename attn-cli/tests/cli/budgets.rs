@@ -183,13 +183,13 @@ fn the_wgmma_kernels_are_lean_full_width_and_overlap_their_softmax() {
             "{name}"
         );
         assert_eq!(main.on_usual_path("MUFU.EX2"), keys / 2, "{name}");
-        // Every product is issued before the first wait, and every weight is made before the next.
+        // Every product is issued before the first wait, and every weight is made before the second.
         let parts: Vec<&[String]> =
             main.opcodes.split(|op| op.starts_with("WARPGROUP.DEPBAR")).collect();
         let count = |part: &[String], prefix: &str| {
             part.iter().filter(|op| op.starts_with(prefix)).count() as u64
         };
-        assert!(parts.len() >= 3 && count(parts[0], "HGMMA") == (dim + keys) / 16, "{name}");
+        assert!(parts.len() == 3 && count(parts[0], "HGMMA") == (dim + keys) / 16, "{name}");
         assert!(
             count(parts[1], "MUFU.EX2") >= keys / 2,
             "{name}: {} weights overlap P V",

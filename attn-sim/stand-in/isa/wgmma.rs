@@ -154,13 +154,20 @@ fn whole_warp(
     Ok(together(Members::WholeWarp, f))
 }
 
+fn whole_warpgroup(
+    inst: &mut Inst,
+    f: impl Fn(&mut Step) -> Checked<()> + Send + Sync + 'static,
+) -> Result<Action> {
+    whole_warp(inst, move |step| step.keep_in_step().and_then(|()| f(step)))
+}
+
 pub(super) fn wgmma(inst: &mut Inst) -> Result<Action> {
     inst.needs_specific_target("sm_90a", |sm| sm == 90)?;
     match inst.require(&["mma_async", "fence", "commit_group", "wait_group"])? {
         "mma_async" => multiply(inst),
         "wait_group" => {
             let left = immediate(&inst.exactly::<1>()?[0])? as usize;
-            whole_warp(inst, move |step| step.wait_for_products(left))
+            whole_warpgroup(inst, move |step| step.wait_for_products(left))
         }
         verb => {
             let act: fn(&mut Step) = if verb == "fence" {
@@ -168,7 +175,7 @@ pub(super) fn wgmma(inst: &mut Inst) -> Result<Action> {
             } else {
                 |step| step.commit_products()
             };
-            whole_warp(inst, move |step| {
+            whole_warpgroup(inst, move |step| {
                 act(step);
                 Ok(())
             })
@@ -225,9 +232,10 @@ fn multiply(inst: &mut Inst) -> Result<Action> {
     // Products may follow one another into the same accumulators without a wait.
     inst.writes.clear();
     let run = [Wgmma::run::<4>, Wgmma::run::<2>, Wgmma::run::<1>][(a_type.bits / 16) as usize];
-    whole_warp(inst, move |step| run(&wgmma, step))
+    whole_warpgroup(inst, move |step| run(&wgmma, step))
 }
 
+/// Triton has the warps of a warpgroup do this at different instructions, so they are not kept in step.
 pub(super) fn set_registers(inst: &mut Inst) -> Result<Action> {
     inst.needs_specific_target("sm_90a, or a later one with a suffix", |sm| sm >= 90)?;
     let claims = inst.require(&["inc", "dec"])? == "inc";

@@ -37,6 +37,8 @@ pub(super) struct BlockState<'l> {
     pub(super) copies: Vec<CopyQueue>,
     pub(super) transfers: Transfers,
     pub(super) products: Vec<Products>,
+    /// For each warpgroup, the `wgmma` instructions that its foremost warp has run.
+    pub(super) warpgroup_ops: [Vec<usize>; 8],
     /// For each warp, the registers of each of its threads; and those that warps have given up.
     pub(super) held_registers: Vec<u32>,
     pub(super) free_registers: u32,
@@ -89,6 +91,7 @@ impl<'l> BlockRunner<'l> {
             copies: Vec::new(),
             transfers: Transfers::default(),
             products: Vec::new(),
+            warpgroup_ops: Default::default(),
             held_registers: Vec::new(),
             free_registers: 0,
             effects: 0,
@@ -119,7 +122,7 @@ impl<'l> BlockRunner<'l> {
         state.barriers = Default::default();
         state.mbarriers.clear();
         state.copies = vec![CopyQueue::default(); count];
-        state.transfers = Transfers::default();
+        (state.transfers, state.warpgroup_ops) = Default::default();
         state.products = vec![Products::default(); count];
         (state.held_registers, state.free_registers) =
             (vec![launch.program.registers.unwrap_or(0).next_multiple_of(8); count], 0);

@@ -24,6 +24,8 @@ pub(super) struct Products {
     /// By slot, how many of them read it as an operand, and how many accumulate in it.
     holds: Vec<[u32; 2]>,
     has_fenced: bool,
+    /// How many `wgmma` instructions it has run.
+    progress: usize,
 }
 
 impl Products {
@@ -34,6 +36,29 @@ impl Products {
 }
 
 impl Step<'_, '_> {
+    /// The four warps of a warpgroup must run the same `wgmma` instructions, in the same order.
+    pub(crate) fn keep_in_step(&mut self) -> Result<(), Fault> {
+        let (sequence, progress) = (
+            &mut self.block.warpgroup_ops[self.warp / 4],
+            &mut self.block.products[self.warp].progress,
+        );
+        if *progress == sequence.len() {
+            sequence.push(self.pc);
+        }
+        let expected = sequence[*progress];
+        *progress += 1;
+        if expected != self.pc {
+            let line = self.launch.program.ops[expected].line;
+            return Err(FaultKind::Misuse.at(
+                0,
+                format!(
+                    "at this point another warp of its warpgroup ran the instruction at line {line}"
+                ),
+            ));
+        }
+        Ok(())
+    }
+
     pub(crate) fn fence_products(&mut self) {
         self.block.products[self.warp].has_fenced = true;
     }

@@ -83,6 +83,11 @@ planted! {
         setp.ge.u32 p2, t, 32; EXPECT 256; LOAD; @p2 bra skip; WAIT; skip: setp.ge.u32 p3, t, 64; @p3 exit;
         +> bar.sync 0;
         !> ld.shared.u32 r6, [s];"
+    a_wait_that_only_part_of_a_warpgroup_makes: "undefined use of an instruction" by 32 saying "another warp of its warpgroup" in "
+        setp.lt.u32 p2, t, 32;
+        +> setp.lt.u32 p2, t, 128;
+        @p2 FINISH 0; bar.sync 0;
+        !> FINISH 0;"
     a_register_split_that_exceeds_the_block: "deadlock" by 96 saying "claims more than the block has" in "
         setp.lt.u32 p2, t, 128; @p2 bra consumer; setmaxnreg.dec.sync.aligned.u32 24; exit;
         consumer:

@@ -9,7 +9,7 @@ namespace attn {
 
 // The state of the `Rows` rows that a thread shares with its quad. A key's weight is
 // 2^(score * scale + offset). Any offset gives the same softmax, so it follows a row's maximum
-// down only when a weight would pass 2^kHeadroom, and most tiles leave the output alone.
+// only when a weight would pass 2^kHeadroom, and most tiles leave the output alone.
 template <int Rows> class OnlineSoftmax {
  public:
   ATTN_DEVICE explicit OnlineSoftmax(const ForwardParams& p)
@@ -22,9 +22,8 @@ template <int Rows> class OnlineSoftmax {
     }
   }
 
-  // Turns `scores` into weights. If offsets move, it calls `rescale(row, factor)` for every row,
-  // and the caller must multiply what it has accumulated by that before it adds these weights'
-  // share.
+  // Turns `scores` into weights. If offsets move, it calls `rescale(row, factor)` for every row;
+  // the caller must apply that to what it has accumulated before it adds these weights' share.
   template <class Scores, class Rescale> ATTN_DEVICE void absorb(Scores& scores, Rescale rescale) {
     static_assert(Scores::kRows == Rows);
     // Each lane judges its own columns, so the usual path has one vote and no shuffle.

@@ -101,8 +101,9 @@ template <class Config> class WgmmaForward {
         ATTN_NO_UNROLL
         for (int left = min(interior_tiles, tiles) - 1; left > 0; --left) attend<Step::interior>(0);
         ATTN_NO_UNROLL
-        for (int tile = interior_tiles; tile < tiles; ++tile)
+        for (int tile = interior_tiles; tile < tiles; ++tile) {
           attend<Step::boundary>(tile * kTileKeys);
+        }
         finish_last_tile();
       }
       write_results(out);
@@ -136,8 +137,7 @@ template <class Config> class WgmmaForward {
       ptx::hold(scores.block[0]);
       rings_.k.release(ptx::lane() == 0);
       if constexpr (Kind != Step::interior) mask_.apply(scores, first_row() + warp_row_, key);
-      // The output belongs to the tensor cores until the next wait, so its factors are kept for
-      // then.
+      // The output belongs to the tensor cores until the next wait, so its factors are kept.
       bool must_rescale = false;
       float factors[Output::kRows];
       softmax_.absorb(scores, [&](int r, float factor) {
@@ -147,18 +147,19 @@ template <class Config> class WgmmaForward {
 
       if constexpr (kHasPrevious) {
         ptx::hold(scores.block[0]);
-        // With the usual wait behind this branch, ptxas cannot hoist it above the exponentials.
+        // V is long there, but the branch in this wait stops ptxas from hoisting the wait for P V
+        // above the exponentials.
+        rings_.v.acquire();
+        await_pv();
         if (__builtin_expect(must_rescale, false)) {
-          ptx::wait_for_products<0>();
-          ptx::hold(output_.block[0]);
           ATTN_UNROLL
           for (int r = 0; r < Output::kRows; ++r) output_.scale_row(r, factors[r]);
         }
-        await_pv();
       }
       ATTN_UNROLL
-      for (int n = 0; n < kTileKeys / 16; ++n)
+      for (int n = 0; n < kTileKeys / 16; ++n) {
         scores.template to_operand<Element>(weights_[n], 0, n);
+      }
       ptx::hold(weights_);
       ptx::hold(output_.block[0]);
     }
