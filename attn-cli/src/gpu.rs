@@ -1,6 +1,6 @@
 //! The present device, and kernels for it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use attn_build::catalogue::Catalogue;
@@ -15,6 +15,7 @@ use attn_spec::{Candidate, Cell, Dispatch, Kernel, Outcome, Plan, Table, Tile, V
 use crate::compile::{compile, templates};
 use crate::failure::{Failure, Result};
 use crate::output::tell;
+use crate::variants_file::VariantsFile;
 
 /// Where a command's kernels come from.
 #[derive(clap::Args)]
@@ -59,10 +60,13 @@ pub(crate) enum Kernels {
 }
 
 impl Source {
-    pub(crate) fn read(&self, variants: &Path) -> Result<Kernels> {
+    pub(crate) fn read(&self, variants: &VariantsFile) -> Result<Kernels> {
         Ok(match &self.catalogue {
-            Some(folder) => Kernels::Built(Box::new(Catalogue::open(folder)?)),
-            None => Kernels::Wanted(yaml::read(variants)?),
+            Some(folder) => {
+                variants.refuse_with("--catalogue")?;
+                Kernels::Built(Box::new(Catalogue::open(folder)?))
+            }
+            None => Kernels::Wanted(yaml::read(variants.path())?),
         })
     }
 }

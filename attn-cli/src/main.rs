@@ -6,14 +6,15 @@ mod failure;
 mod gpu;
 mod output;
 mod tensor;
+mod variants_file;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
 use commands::{bench, build, doctor, explain, plan, run, selftest, sim, toolkit};
 use failure::Result;
+use variants_file::VariantsFile;
 
 /// Plans, builds, explains, tests and simulates attention kernels.
 ///
@@ -21,9 +22,8 @@ use failure::Result;
 #[derive(Parser)]
 #[command(name = "attn", version)]
 struct Arguments {
-    /// The kernels that are wanted
-    #[arg(long, global = true, value_name = "FILE", default_value = "variants.yaml")]
-    variants: PathBuf,
+    #[command(flatten)]
+    variants: VariantsFile,
 
     #[command(subcommand)]
     command: Command,
@@ -47,15 +47,17 @@ fn main() -> ExitCode {
     let Arguments { variants, command } = Arguments::parse();
     output::log_warnings();
     let outcome: Result = match command {
-        Command::Plan(arguments) => plan::run(&variants, &arguments),
-        Command::Build(arguments) => build::run(&variants, &arguments),
+        Command::Plan(arguments) => plan::run(variants.path(), &arguments),
+        Command::Build(arguments) => build::run(variants.path(), &arguments),
         Command::Explain(arguments) => explain::run(&variants, &arguments),
         Command::Run(arguments) => run::run(&variants, &arguments),
-        Command::Sim(arguments) => sim::run(arguments),
+        Command::Sim(arguments) => variants.refuse_with("sim").and_then(|()| sim::run(arguments)),
         Command::Selftest(arguments) => selftest::run(&variants, &arguments),
         Command::Bench(arguments) => bench::run(&variants, &arguments),
         Command::Doctor(arguments) => doctor::run(&variants, &arguments),
-        Command::Toolkit(command) => toolkit::run(&command),
+        Command::Toolkit(command) => {
+            variants.refuse_with("toolkit").and_then(|()| toolkit::run(&command))
+        }
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }

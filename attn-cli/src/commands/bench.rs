@@ -1,4 +1,3 @@
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use attn_runtime::ErrorKind;
@@ -12,6 +11,7 @@ use crate::failure::{Failure, Result};
 use crate::gpu::{Gpu, Source, Sweep};
 use crate::output::{print, table, tell};
 use crate::tensor::{DeviceCall, HostTensor, encode};
+use crate::variants_file::VariantsFile;
 
 /// Time every kernel on the present device
 #[derive(clap::Args)]
@@ -34,7 +34,7 @@ const SAMPLES: usize = 5;
 /// Long enough that a synchronisation at each end does not count.
 const SAMPLE_TIME: Duration = Duration::from_millis(40);
 
-pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
+pub(crate) fn run(variants: &VariantsFile, arguments: &Arguments) -> Result {
     let kernels = arguments.source.read(variants)?;
     let gpu = Gpu::open()?;
     let catalogue = gpu.catalogue(kernels, |plan| arguments.sweep.widen(plan))?;

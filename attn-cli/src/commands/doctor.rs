@@ -1,6 +1,6 @@
 use std::env;
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use attn_build::cache::Cache;
 use attn_build::catalogue::Catalogue;
@@ -17,6 +17,7 @@ use attn_spec::{Plan, Sm, Target, Version};
 
 use crate::failure::{Failure, Result};
 use crate::output::{print, table};
+use crate::variants_file::VariantsFile;
 
 /// Check the toolkit, the host compiler, the driver and the devices
 #[derive(clap::Args)]
@@ -65,16 +66,19 @@ impl Findings {
     }
 }
 
-pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
+pub(crate) fn run(variants: &VariantsFile, arguments: &Arguments) -> Result {
     let findings = &mut Findings::default();
     let toolkit = compiler(findings);
     if let Some(Cache { folder, limit }) = findings.check("cache", Cache::from_environment()) {
         findings.ok("cache", format!("{}, up to {} MiB", folder.display(), limit >> 20));
     }
     let plan = match (&arguments.catalogue, toolkit) {
-        (Some(folder), _) => Some(Catalogue::open(folder)?.manifest.plan),
-        (None, Some(toolkit)) if variants.exists() => {
-            let planned = Project::open(variants, None).and_then(|project| {
+        (Some(folder), _) => {
+            variants.refuse_with("--catalogue")?;
+            Some(Catalogue::open(folder)?.manifest.plan)
+        }
+        (None, Some(toolkit)) if variants.is_expected() => {
+            let planned = Project::open(variants.path(), None).and_then(|project| {
                 let plan = project.plan(toolkit)?;
                 project.accept(&plan).map(|()| (plan, project.archs_source))
             });

@@ -1,5 +1,3 @@
-use std::path::Path;
-
 use attn_build::project::Project;
 use attn_build::toolkit::Toolkit;
 use attn_sim::Gpu;
@@ -10,6 +8,7 @@ use attn_spec::{Config, Dispatch, Form, Kernel, Key, Plan, Settings, Sm, Version
 
 use crate::failure::{Failure, Result};
 use crate::output::{print, tell};
+use crate::variants_file::VariantsFile;
 
 /// Say which kernel a call would get, or every reason why none
 #[derive(clap::Args)]
@@ -29,7 +28,10 @@ pub(crate) struct Arguments {
     facts: Vec<(String, String)>,
 }
 
-pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
+pub(crate) fn run(variants: &VariantsFile, arguments: &Arguments) -> Result {
+    if arguments.cudnn.is_some() {
+        variants.refuse_with("--cudnn")?;
+    }
     let mut facts = Facts::default();
     let (mut archs, mut seen) = (None, Vec::new());
     for (name, value) in &arguments.facts {
@@ -53,7 +55,7 @@ pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
 
     let (text, is_good) = match (&arguments.variant, arguments.cudnn) {
         (Some(variant), _) => {
-            let project = Project::open(variants, archs)?;
+            let project = Project::open(variants.path(), archs)?;
             let plan =
                 project.plan(facts.version(Quantity::Toolkit).unwrap_or_else(present_toolkit))?;
             super::check_variant(&plan, variant)?;

@@ -1,5 +1,3 @@
-use std::path::Path;
-
 use attn_runtime::ErrorKind;
 use attn_runtime::engine::Engine;
 use attn_runtime::reference::{Problem, Solution, Tensor, gaussian, round_to};
@@ -10,6 +8,7 @@ use crate::failure::{Failure, Result};
 use crate::gpu::{Gpu, Source, Sweep};
 use crate::output::print;
 use crate::tensor::{DeviceCall, HostTensor, decode, encode};
+use crate::variants_file::VariantsFile;
 
 /// Check every kernel on the present device against the f64 reference
 #[derive(clap::Args)]
@@ -32,7 +31,7 @@ const SHAPES: [Shape; 4] =
 /// Long enough for a race to show on hardware; and more tiles than a GPU has SMs.
 const LARGE: [Shape; 2] = [[1, 520, 1030, 2, 1], [4, 130, 24, 24, 8]];
 
-pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
+pub(crate) fn run(variants: &VariantsFile, arguments: &Arguments) -> Result {
     let kernels = arguments.source.read(variants)?;
     let gpu = Gpu::open()?;
     let catalogue = gpu.catalogue(kernels, |plan| arguments.sweep.widen(plan))?;

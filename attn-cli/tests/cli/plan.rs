@@ -112,6 +112,25 @@ fn bad_input_exits_with_2() {
 }
 
 #[test]
+fn a_named_variants_file_is_read_or_refused() {
+    let scratch = Scratch::new(ONE);
+    for (command, other) in [
+        ("--variants variants.yaml sim --gpu l4 -- true", "sim"),
+        ("toolkit install --variants variants.yaml", "toolkit"),
+        ("selftest --catalogue out --variants variants.yaml", "--catalogue"),
+        ("--variants variants.yaml bench --catalogue out", "--catalogue"),
+        ("doctor --catalogue out --variants variants.yaml", "--catalogue"),
+        ("explain --cudnn 9.25.0 --gpu h100 --variants variants.yaml", "--cudnn"),
+    ] {
+        scratch.attn(command).exits(2).says(&format!("`--variants` has no effect with `{other}`"));
+    }
+    scratch
+        .attn("sim --gpu l4 --driver 99.0 -- attn doctor --variants missing.yaml")
+        .exits(1)
+        .prints("cannot read missing.yaml");
+}
+
+#[test]
 fn nvcc_is_looked_for_in_the_documented_order() {
     let scratch = Scratch::new(ONE);
     let home = |name: &str, version| {

@@ -1,6 +1,6 @@
 mod file;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use attn_runtime::request::Options;
 use attn_spec::text::{distinct, list, quote};
@@ -10,6 +10,7 @@ use crate::failure::{Failure, Result};
 use crate::gpu::{Gpu, Source};
 use crate::output::print;
 use crate::tensor::{DeviceCall, HostTensor};
+use crate::variants_file::VariantsFile;
 use file::Input;
 
 /// Build for the present device, and run one call from a safetensors file
@@ -31,7 +32,7 @@ pub(crate) struct Arguments {
     source: Source,
 }
 
-pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
+pub(crate) fn run(variants: &VariantsFile, arguments: &Arguments) -> Result {
     let bytes =
         std::fs::read(&arguments.input).map_err(attn_build::Error::unreadable(&arguments.input))?;
     let input = Input::parse(&arguments.input, &bytes)?;

@@ -1,0 +1,33 @@
+//! The `--variants` option, which may stand before or after any subcommand.
+
+use std::path::{Path, PathBuf};
+
+use crate::failure::{Failure, Result};
+
+#[derive(clap::Args)]
+pub(crate) struct VariantsFile {
+    /// The kernels that are wanted [default: variants.yaml]
+    #[arg(long, global = true, value_name = "FILE")]
+    variants: Option<PathBuf>,
+}
+
+impl VariantsFile {
+    pub(crate) fn path(&self) -> &Path {
+        self.variants.as_deref().unwrap_or(Path::new("variants.yaml"))
+    }
+
+    /// Whether the user named a file, or the default one is there.
+    pub(crate) fn is_expected(&self) -> bool {
+        self.variants.is_some() || self.path().exists()
+    }
+
+    /// Fails if a file was named, since `other`, a subcommand or an option, would leave it unread.
+    pub(crate) fn refuse_with(&self, other: &str) -> Result {
+        match self.variants {
+            Some(_) => Err(Failure::input(format!(
+                "`--variants` has no effect with `{other}`: leave it out"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
