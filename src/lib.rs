@@ -34,7 +34,7 @@
 /// The struct gains `load`, which gives a [`Kernel`].
 ///
 /// What the annotation leaves open is chosen for each call among the values that were built: dtypes
-/// and head dim from the tensors, and the mask with [`Call::mask`].
+/// and head dim by the tensors, the mask with [`Call::mask`], and an option by being given or not.
 ///
 /// ```no_run
 /// use attn::cudarc::driver::CudaStream;
@@ -56,16 +56,16 @@
 /// Naming something that was built for no architecture is a compile error on that argument.
 pub use attn_macros::attention_kernel;
 pub use attn_runtime::{
-    Call, Element, Error, ErrorKind, Kernel, Result, Signature, Slice, SliceMut, View, ViewMut,
-    bf16, context, cudarc, f16,
+    Backward, Call, Element, Error, ErrorKind, F8E4M3, Kernel, Merge, Paged, Result, Signature,
+    Slice, SliceMut, Splits, Varlen, View, ViewMut, bf16, context, cudarc, f16,
 };
-pub use attn_spec::{Dtype, HeadDim, Layout, Mask, Softmax, Version, cudnn};
+pub use attn_spec::{Accum, Dtype, HeadDim, Layout, Mask, Quant, Softmax, Version, cudnn};
 
 /// The bounds that type a call, for code that is generic over kernels.
 pub mod signature {
+    pub use attn_runtime::signature::{Complete, Give, Merges, Reads, Takes, Writes, option};
     #[doc(hidden)]
-    pub use attn_runtime::signature::{AMask, Needs, Nothing};
-    pub use attn_runtime::signature::{ChoosesMask, Complete, Reads, Writes};
+    pub use attn_runtime::signature::{Needs, Nothing};
 }
 
 #[doc(hidden)]

@@ -1,7 +1,6 @@
 //! What generated code refers to. None of it is stable.
 
 pub use attn_macros::expand;
-pub use attn_runtime::{bf16, f16};
 
 /// The types that a dispatch table is written in.
 pub mod spec {
@@ -25,7 +24,7 @@ pub mod spec {
 macro_rules! __accept_any_call {
     ($name:ident) => {
         impl $crate::Signature for $name {
-            type Fresh = $crate::signature::Needs<$crate::signature::Nothing>;
+            type Fresh = $crate::signature::Needs;
             const MISSING_TOOLKIT: Option<&'static str> = None;
             const IMAGES: &'static [(
                 &'static str,
@@ -39,6 +38,7 @@ macro_rules! __accept_any_call {
         }
         impl<Q, Kv> $crate::signature::Reads<Q, Kv> for $name {}
         impl<Q, Out> $crate::signature::Writes<Q, Out> for $name {}
-        impl $crate::signature::ChoosesMask for $name {}
+        impl<Out> $crate::signature::Merges<Out> for $name {}
+        impl<O> $crate::signature::Takes<O> for $name {}
     };
 }

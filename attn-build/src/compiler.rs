@@ -36,11 +36,15 @@ pub struct Compiled {
 impl Compiled {
     fn new(source: &str, cubin: Vec<u8>, packed_cubin: Vec<u8>, log: String) -> Option<Self> {
         let (ptx, code_bytes) = cubin::inspect(&cubin)?;
-        let number_before =
-            |words: &str| log.split_once(words)?.0.split_whitespace().last()?.parse().ok();
+        // ptxas reports on each entry point.
+        let numbers_before = |words: &'static str| {
+            (log.lines()).filter_map(move |line| {
+                line.split_once(words)?.0.split_whitespace().last()?.parse::<u32>().ok()
+            })
+        };
         let resources = Resources {
-            registers: number_before(" registers")?,
-            spilled_bytes: number_before(" bytes spill stores")?,
+            registers: numbers_before(" registers").max()?,
+            spilled_bytes: numbers_before(" bytes spill stores").max()?,
             code_bytes,
         };
         Some(Self { source: source.to_owned(), cubin, packed_cubin, ptx, log, resources })

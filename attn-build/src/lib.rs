@@ -22,6 +22,7 @@ pub mod nvcc;
 pub mod project;
 #[doc(hidden)]
 pub mod script;
+mod stub;
 #[doc(hidden)]
 pub mod templates;
 #[doc(hidden)]

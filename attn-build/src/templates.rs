@@ -5,11 +5,10 @@ use std::fs;
 use std::path::Path;
 
 use attn_spec::Kernel;
-use attn_spec::params::ForwardParams;
-use tera::{Context, Tera};
+use tera::Tera;
 
 use crate::files::write_whole;
-use crate::{Error, Result};
+use crate::{Error, Result, stub};
 
 /// A snapshot of `templates/`. What is hashed is what is compiled, whatever happens on disk meanwhile.
 pub struct Templates {
@@ -56,14 +55,7 @@ impl Templates {
 
     /// The CUDA source of `kernel`.
     pub fn render(&self, kernel: &Kernel) -> Result<String> {
-        let mut context = Context::new();
-        context.insert("name", &kernel.name());
-        context.insert("description", &format!("{} for {}", kernel.config, kernel.target));
-        context.insert("config", &kernel.config);
-        context.insert("qk_dim", &kernel.config.head_dim.qk);
-        context.insert("tile", &kernel.tile);
-        context.insert("params_bytes", &size_of::<ForwardParams>());
-        (self.tera.render(&format!("{}_forward.cu.tera", kernel.config.family), &context))
+        (self.tera.render("kernel.cu.tera", &stub::context(kernel)))
             .map_err(|error| Error::Failed(format!("cannot render {}: {error}", kernel.name())))
     }
 

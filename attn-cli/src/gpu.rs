@@ -9,7 +9,8 @@ use attn_build::toolkit::Toolkit;
 use attn_build::yaml;
 use attn_runtime::cudarc::driver::{CudaContext, CudaStream};
 use attn_runtime::device::Device;
-use attn_runtime::engine::{Engine, Selector};
+use attn_runtime::engine::Engine;
+use attn_runtime::selector::Selector;
 use attn_spec::{Candidate, Cell, Dispatch, Kernel, Outcome, Plan, Table, Tile, Variants};
 
 use crate::compile::{compile, templates};
@@ -37,9 +38,8 @@ impl Sweep {
     pub(crate) fn widen(&self, plan: &mut Plan) -> Result {
         for cell in plan.cells.iter_mut().filter(|_| self.sweep) {
             let with_other_tiles = |&kernel: &Kernel| {
-                Tile::choices(&kernel.config)
+                Tile::alternatives(&kernel.config)
                     .into_iter()
-                    .skip(1)
                     .map(move |tile| Kernel { tile, ..kernel })
             };
             let others: Vec<Kernel> = cell.kernels().flat_map(with_other_tiles).collect();

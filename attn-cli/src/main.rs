@@ -2,10 +2,11 @@
 
 mod commands;
 mod compile;
+mod device_call;
 mod failure;
 mod gpu;
+mod host;
 mod output;
-mod tensor;
 mod variants_file;
 
 use std::process::ExitCode;

@@ -52,13 +52,13 @@ structs! {
     Candidate { config, fallback, outcome }
     Cell { variant, config, arch, candidates }
     HeadDim { qk, v }
-    Kernel { config, target, tile }
+    Kernel { config, target, tile, decode_tile, d_q_tile, d_kv_tile }
     Range { min, max }
     Refusal { rule, reason, remedy }
     Rule { id, when, reason, remedy }
     Table { variant, toolkit, guards, cells }
     Target { sm, suffix }
-    Tile { rows, keys, q_stages, kv_stages, threads, resident_blocks, shared_bytes }
+    Tile { rows, keys, key_warps, column_warps, column_blocks, q_stages, kv_stages, threads, resident_blocks, shared_bytes }
 }
 
 macro_rules! enums {
@@ -111,6 +111,15 @@ impl<T: Bake> Bake for Vec<T> {
     fn bake(&self) -> TokenStream {
         let items = self.iter().map(Bake::bake);
         quote!(spec::collect(&[#(|| #items),*]))
+    }
+}
+
+impl<T: Bake> Bake for Option<T> {
+    fn bake(&self) -> TokenStream {
+        match self.as_ref().map(Bake::bake) {
+            Some(value) => quote!(::core::option::Option::Some(#value)),
+            None => quote!(::core::option::Option::None),
+        }
     }
 }
 

@@ -2,15 +2,14 @@
 
 use std::path::Path;
 
-use attn_spec::text::distinct;
-use attn_spec::{Dtype, Key, Manifest, Table};
+use attn_spec::Manifest;
 use proc_macro2::{Span, TokenStream};
 use quote::quote;
 use syn::{Data, DeriveInput, Error, Fields, Ident, Result};
 
 use crate::arguments::Arguments;
 use crate::bake::Bake;
-use crate::select;
+use crate::{select, typing};
 
 /// `folder` holds the catalogue, and is empty if the crate has none.
 pub(crate) fn annotation(folder: &str, arguments: TokenStream, item: TokenStream) -> TokenStream {
@@ -101,10 +100,7 @@ fn signature(folder: &Path, arguments: TokenStream, name: &Ident) -> Result<Toke
             )
         }
     };
-    let chooses_mask = select::values(&table.cells, Key::Mask).len() > 1;
-    let needs_mask = if chooses_mask { quote!(AMask) } else { quote!(Nothing) };
-    let mask_impl = chooses_mask.then(|| quote!(impl signature::ChoosesMask for #name {}));
-    let dtype_impls = dtype_impls(&table, name);
+    let (fresh, impls) = typing::of(&table, name);
     let (manifest_path, table) = (path_of(Manifest::FILE), table.bake());
     Ok(quote! {
         const _: () = {
@@ -115,7 +111,7 @@ fn signature(folder: &Path, arguments: TokenStream, name: &Ident) -> Result<Toke
             const _: &[u8] = ::core::include_bytes!(#manifest_path);
 
             impl ::attn::Signature for #name {
-                type Fresh = signature::Needs<signature::#needs_mask>;
+                type Fresh = #fresh;
                 const MISSING_TOOLKIT: ::core::option::Option<&'static str> = #missing_toolkit;
                 const IMAGES: &'static [(&'static str, spec::Form, &'static [u8])] = &[#(#images),*];
 
@@ -123,27 +119,7 @@ fn signature(folder: &Path, arguments: TokenStream, name: &Ident) -> Result<Toke
                     #table
                 }
             }
-            #dtype_impls
-            #mask_impl
+            #impls
         };
     })
-}
-
-fn dtype_impls(table: &Table, name: &Ident) -> TokenStream {
-    let built = || table.cells.iter().filter(select::is_built).map(|cell| cell.config);
-    let implement = |marker: TokenStream, pairs: Vec<(Dtype, Dtype)>| {
-        let (first, second): (Vec<_>, Vec<_>) =
-            pairs.into_iter().map(|(a, b)| (rust_type(a), rust_type(b))).unzip();
-        quote!(#(impl signature::#marker<#first, #second> for #name {})*)
-    };
-    let reads =
-        implement(quote!(Reads), distinct(built().map(|config| (config.dtype, config.kv_dtype))));
-    let writes =
-        implement(quote!(Writes), distinct(built().map(|config| (config.dtype, config.out_dtype))));
-    quote!(#reads #writes)
-}
-
-fn rust_type(dtype: Dtype) -> TokenStream {
-    let name = quote::format_ident!("{}", dtype.name());
-    quote!(::attn::__private::#name)
 }

@@ -4,6 +4,7 @@ mod arguments;
 mod bake;
 mod expand;
 mod select;
+mod typing;
 
 use attn_spec::Manifest;
 use proc_macro::TokenStream;

@@ -8,11 +8,6 @@ use syn::{Error, Result};
 
 use crate::arguments::{Arguments, Pin};
 
-/// Options that a call settles, through its tensors or its builder. Which family serves does not
-/// change the result, so that is dispatch's to choose.
-const LEFT_TO_THE_CALL: &[Key] =
-    &[Key::Dtype, Key::OutDtype, Key::KvDtype, Key::HeadDim, Key::Mask, Key::Family];
-
 /// The dispatch table for `arguments`. An error lies on the first argument that leaves nothing built.
 pub(crate) fn table(plan: &Plan, arguments: &Arguments, item: Span) -> Result<Table> {
     let (variant, tokens) = variant(plan, arguments, item)?;
@@ -54,21 +49,11 @@ pub(crate) fn table(plan: &Plan, arguments: &Arguments, item: Span) -> Result<Ta
             |pin| Error::new_spanned(&pin.tokens, &message),
         ));
     }
-
-    for &key in Key::ALL.iter().filter(|key| !LEFT_TO_THE_CALL.contains(key)) {
-        if let values @ [first, _, ..] = &values(&table.cells, key)[..] {
-            return Err(on_variant(format!(
-                "{} has several values of `{key}` ({}), and a call cannot choose among them\nremedy: add one to the annotation, such as `{key} = {first}`",
-                quote(&variant),
-                list(values)
-            )));
-        }
-    }
     Ok(table)
 }
 
 /// The values that `key` takes in `cells`.
-pub(crate) fn values<'a>(cells: impl IntoIterator<Item = &'a Cell>, key: Key) -> Vec<Value> {
+fn values<'a>(cells: impl IntoIterator<Item = &'a Cell>, key: Key) -> Vec<Value> {
     distinct(cells.into_iter().map(|cell| cell.config.get(key)))
 }
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use attn_spec::rules::{Facts, Quantity};
-use attn_spec::{Sm, Version};
+use attn_spec::{Sm, Tile, Version};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{CudaContext, DriverError};
 
@@ -85,6 +85,13 @@ impl Device {
                 as u32,
             l2_bytes: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as u64,
         })
+    }
+
+    /// How many blocks with `tile` run at once.
+    pub(crate) fn resident_blocks(&self, tile: &Tile) -> u64 {
+        // Each also takes 1 KiB of shared memory for the system.
+        let by_shared = (self.shared_bytes + 1024) / (tile.shared_bytes + 1024);
+        u64::from(self.multiprocessors * tile.resident_blocks.min(by_shared).max(1))
     }
 
     /// What the rules learn from it.

@@ -19,4 +19,4 @@ macro_rules! elements {
         }
     )+};
 }
-elements!(half::f16 = F16, half::bf16 = Bf16, f32 = F32);
+elements!(half::f16 = F16, half::bf16 = Bf16, f32 = F32, float8::F8E4M3 = E4m3);

@@ -6,8 +6,8 @@ use cudarc::driver::CudaContext;
 use miniz_oxide::inflate::decompress_to_vec_zlib;
 
 use crate::engine::Engine;
-use crate::signature::Reads;
-use crate::{Call, Element, Result, Signature, View};
+use crate::signature::{Merges, Reads};
+use crate::{Call, Element, Merge, Result, Signature, Slice, View};
 
 /// The kernels of the annotated type `K`, loaded in one context.
 ///
@@ -51,6 +51,19 @@ impl<K: Signature> Kernel<K> {
         K: Reads<Q, Kv>,
     {
         Call::new(&self.engine, q, k, v)
+    }
+
+    /// Begins to merge two results over disjoint keys, each an output with its log-sum-exp, into the
+    /// result over all those keys. A sink must have been counted in only one of them.
+    pub fn merge<'a, T: Element>(
+        &'a self,
+        first: (View<'a, T>, impl Into<Slice<'a, f32>>),
+        second: (View<'a, T>, impl Into<Slice<'a, f32>>),
+    ) -> Merge<'a, T>
+    where
+        K: Merges<T>,
+    {
+        Merge::new(&self.engine, [(first.0, first.1.into()), (second.0, second.1.into())])
     }
 
     /// The context that it was loaded in.

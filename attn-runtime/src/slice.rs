@@ -6,6 +6,7 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 
 use crate::Result;
 use crate::error::require;
+use crate::request::Array;
 
 /// Device memory that a kernel may read. A reference to any cudarc slice or view converts into one.
 #[derive(Clone, Copy)]
@@ -27,9 +28,9 @@ enum Source<B> {
     Raw(u64),
 }
 
-/// An address, with the guard through which cudarc orders this use against those on other streams.
-/// The guard must live until the launch is enqueued.
-pub(crate) type Acquired<'a> = (u64, Option<SyncOnDrop<'a>>);
+/// Through this, cudarc orders a use against those on other streams. It must live until the launch is
+/// enqueued.
+pub(crate) type Guard<'a> = Option<SyncOnDrop<'a>>;
 
 impl<T> Slice<'_, T> {
     /// `len` elements from the device address `address`.
@@ -50,13 +51,13 @@ impl<T> Slice<'_, T> {
         &'s self,
         name: &str,
         stream: &'s CudaStream,
-    ) -> Result<Acquired<'s>> {
+    ) -> Result<(Array, Guard<'s>)> {
         match self.source {
-            Source::Raw(address) => Ok((address, None)),
+            Source::Raw(address) => Ok((Array { address, len: self.len }, None)),
             Source::Tracked(buffer) => {
                 same_context(name, buffer.stream(), stream)?;
                 let (address, guard) = buffer.device_ptr(stream);
-                Ok((address, Some(guard)))
+                Ok((Array { address, len: self.len }, Some(guard)))
             }
         }
     }
@@ -82,13 +83,13 @@ impl<T> SliceMut<'_, T> {
         &'s mut self,
         name: &str,
         stream: &'s CudaStream,
-    ) -> Result<Acquired<'s>> {
+    ) -> Result<(Array, Guard<'s>)> {
         match &mut self.source {
-            Source::Raw(address) => Ok((*address, None)),
+            Source::Raw(address) => Ok((Array { address: *address, len: self.len }, None)),
             Source::Tracked(buffer) => {
                 same_context(name, buffer.stream(), stream)?;
                 let (address, guard) = buffer.device_ptr_mut(stream);
-                Ok((address, Some(guard)))
+                Ok((Array { address, len: self.len }, Some(guard)))
             }
         }
     }

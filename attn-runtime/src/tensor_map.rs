@@ -2,53 +2,90 @@
 
 use std::ffi::c_void;
 
-use attn_spec::params::{TensorMap, TensorMaps};
-use attn_spec::{Tile, Version};
+use attn_spec::params::{Params, Tensor, TensorMap, TensorMaps};
+use attn_spec::{Kernel, Quant, Version};
 use cudarc::driver::sys;
 
-use crate::request::{Operand, Request};
+use crate::request::Sizes;
 use crate::{Error, Result};
 
-/// A box is one panel of a shared tile: as wide as the swizzle.
-const PANEL_BYTES: u32 = 128;
 /// The rows of Q that one consumer warpgroup takes.
 const CONSUMER_ROWS: u32 = 64;
 
-pub(crate) fn encode_all(request: &Request, tile: &Tile, driver: Version) -> Result<TensorMaps> {
+pub(crate) fn encode_all(
+    kernel: &Kernel,
+    params: &Params,
+    sizes: &Sizes,
+    driver: Version,
+) -> Result<TensorMaps> {
+    let config = &kernel.config;
+    let element_bytes = if config.quant == Quant::None { config.dtype.bytes() } else { 1 };
+    let encode = |tensor, dim: u32, (tokens, heads, box_rows)| {
+        let shape = [sizes.batch(), tokens, heads, (dim * element_bytes).into()];
+        encode(tensor, shape, box_rows, !sizes.is_dense(), driver)
+    };
+    let queries = (sizes.q.tokens, sizes.heads, CONSUMER_ROWS);
+    let keys = (sizes.kv.tokens, sizes.kv_heads, kernel.tile.keys);
     Ok(TensorMaps {
-        q: encode(&request.q, CONSUMER_ROWS, driver)?,
-        k: encode(&request.k, tile.keys, driver)?,
-        v: encode(&request.v, tile.keys, driver)?,
-        out: encode(&request.out, CONSUMER_ROWS, driver)?,
+        q: encode(&params.q, config.head_dim.qk, queries)?,
+        k: encode(&params.k, config.head_dim.qk, keys)?,
+        v: encode(&params.v, config.head_dim.v, keys)?,
+        // The 8-bit kernels store from their registers.
+        out: match element_bytes {
+            1 => TensorMap::default(),
+            _ => encode(&params.out, config.head_dim.v, queries)?,
+        },
     })
 }
 
-fn encode(operand: &Operand, rows: u32, driver: Version) -> Result<TensorMap> {
+/// `shape` ends in the bytes of a row. `corner` in wgmma_supply.cuh explains the axes of a packed tensor.
+fn encode(
+    tensor: &Tensor,
+    shape: [u64; 4],
+    box_rows: u32,
+    is_packed: bool,
+    driver: Version,
+) -> Result<TensorMap> {
     let mut map = TensorMap::default();
-    let bytes = operand.geometry.span() * u64::from(operand.dtype.bytes());
     // A map cannot be empty. Without keys, the kernel never uses those of K and V.
-    if bytes == 0 {
+    if shape.contains(&0) {
         return Ok(map);
     }
-    let [batch, tokens, heads, dim] = operand.geometry.shape().map(|size| size as u64);
+    let [batch, tokens, heads, row_bytes] = shape;
     // An axis of one element has no stride, and the driver wants one.
     let [batch_stride, token_stride, head_stride] =
-        operand.byte_strides().map(|stride| stride.max(dim * u64::from(operand.dtype.bytes())));
+        [tensor.batch_stride, tensor.token_stride, tensor.head_stride]
+            .map(|stride| row_bytes.max(stride as u64));
+    let bytes = (batch - 1) * batch_stride
+        + (tokens - 1) * token_stride
+        + (heads - 1) * head_stride
+        + row_bytes;
+    let (address, tokens, last, last_stride) = match (is_packed, u64::from(box_rows)) {
+        (true, rows) => {
+            (tensor.address.wrapping_sub(rows * token_stride), rows, tokens + 1, token_stride)
+        }
+        (false, _) => (tensor.address, tokens, batch, batch_stride),
+    };
+    // A box is one panel of a shared tile: as wide as the swizzle.
+    let (panel_bytes, swizzle) = match row_bytes {
+        ..=64 => (64, sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B),
+        _ => (128, sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B),
+    };
     // SAFETY: `TensorMap` has the size of a `CUtensorMap` and at least its alignment, and each array has
     // an entry for every axis that the driver reads. The address is only recorded.
     let status = unsafe {
         sys::cuTensorMapEncodeTiled(
             (&raw mut map).cast(),
-            // Copies move bits, so one type serves f16 and bf16.
+            // Copies move bits, so one type serves all.
             sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
             4,
-            operand.address as *mut c_void,
-            [dim, tokens, heads, batch].as_ptr(),
-            [token_stride, head_stride, batch_stride].as_ptr(),
-            [PANEL_BYTES / operand.dtype.bytes(), rows, 1, 1].as_ptr(),
+            address as *mut c_void,
+            [row_bytes / 2, tokens, heads, last].as_ptr(),
+            [token_stride, head_stride, last_stride].as_ptr(),
+            [panel_bytes / 2, box_rows, 1, 1].as_ptr(),
             [1; 4].as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            swizzle,
             sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

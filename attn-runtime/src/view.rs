@@ -1,12 +1,16 @@
 //! Tensors over device memory.
 
-use crate::request::Geometry;
+use cudarc::driver::CudaStream;
+
+use crate::request::{Geometry, Operand};
+use crate::slice::Guard;
 use crate::{Element, Result, Slice, SliceMut};
 
 /// A tensor that a kernel reads: batch, sequence, heads and head dim over a buffer that is known to
 /// hold them.
 ///
-/// To begin partway into a buffer, as for K in a fused QKV projection, slice the buffer first.
+/// A paged cache has pages for its batch, and the page size for its sequence. To begin partway into a
+/// buffer, as for K in a fused QKV projection, slice the buffer first.
 #[derive(Clone, Copy, Debug)]
 pub struct View<'a, T> {
     pub(crate) memory: Slice<'a, T>,
@@ -38,6 +42,14 @@ macro_rules! constructors {
                 Self::new(memory.into(), Geometry::contiguous(shape, [1, 0, 2])?)
             }
 
+            /// A contiguous `[tokens, heads, dim]` of packed sequences. It counts as a batch of 1.
+            pub fn thd(
+                memory: impl Into<$slice<'a, T>>,
+                [tokens, heads, dim]: [usize; 3],
+            ) -> Result<Self> {
+                Self::bshd(memory, [1, tokens, heads, dim])
+            }
+
             /// `[batch, sequence, heads, dim]` with a stride in elements for each. The last must be 1.
             pub fn strided(
                 memory: impl Into<$slice<'a, T>>,
@@ -61,3 +73,30 @@ macro_rules! constructors {
 }
 constructors!(View over Slice, checked by check_readable);
 constructors!(ViewMut over SliceMut, checked by check_writable);
+
+impl<T: Element> View<'_, T> {
+    /// Without its address.
+    pub(crate) fn outline(&self) -> Operand {
+        Operand { address: 0, dtype: T::DTYPE, geometry: self.geometry }
+    }
+
+    pub(crate) fn acquire<'s>(
+        &'s self,
+        name: &str,
+        stream: &'s CudaStream,
+    ) -> Result<(Operand, Guard<'s>)> {
+        let (array, guard) = self.memory.acquire(name, stream)?;
+        Ok((Operand { address: array.address, ..self.outline() }, guard))
+    }
+}
+
+impl<T: Element> ViewMut<'_, T> {
+    pub(crate) fn acquire<'s>(
+        &'s mut self,
+        name: &str,
+        stream: &'s CudaStream,
+    ) -> Result<(Operand, Guard<'s>)> {
+        let (array, guard) = self.memory.acquire(name, stream)?;
+        Ok((Operand { address: array.address, dtype: T::DTYPE, geometry: self.geometry }, guard))
+    }
+}

@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 use std::fmt::{self, Display};
 
-use crate::rules::{Facts, Quantity, Refusal, Rule, judge, refusals_on_every_target};
+use crate::rules::{
+    Condition, Facts, Quantity, Refusal, Rule, judge, preferences, refusals_on_every_target,
+};
 use crate::text::{distinct, list, quote};
 use crate::{
     Arch, Architecture, Candidate, Cell, Config, Form, Kernel, Key, Outcome, Sm, Target, Version,
@@ -35,6 +37,8 @@ pub struct Choice {
     pub index: usize,
     facts: Facts,
     pending: Vec<Rule>,
+    /// The preferences that could tell against it.
+    doubts: Vec<&'static Rule>,
 }
 
 impl Choice {
@@ -45,7 +49,9 @@ impl Choice {
         let facts = self.facts_of(call);
         (self.pending.iter())
             .filter(|rule| {
-                (!rule.is_built_in() || rule.tests(Key::Family)) && rule.applies(&facts).is_none()
+                let is_about_its_family =
+                    rule.when.iter().any(|test| matches!(test, Condition::Is(Key::Family, _)));
+                (!rule.is_built_in() || is_about_its_family) && rule.applies(&facts).is_none()
             })
             .map(|rule| (list(rule.open_conditions(&facts)), rule))
             .collect()
@@ -59,6 +65,10 @@ impl Choice {
 
     fn refusing<'a>(&'a self, facts: &'a Facts) -> impl Iterator<Item = &'a Rule> {
         self.pending.iter().filter(|rule| rule.applies(facts) == Some(true))
+    }
+
+    fn doubting<'a>(&'a self, facts: &'a Facts) -> impl Iterator<Item = &'a Rule> {
+        self.doubts.iter().copied().filter(|rule| rule.applies(facts) == Some(true))
     }
 }
 
@@ -168,6 +178,11 @@ impl Dispatch {
         self.routes.iter().flat_map(Route::choices)
     }
 
+    /// Those of the configs that `wanted` accepts.
+    pub fn choices_among(&self, wanted: impl Fn(&Config) -> bool) -> impl Iterator<Item = &Choice> {
+        self.routes.iter().filter(move |route| wanted(&route.config)).flat_map(Route::choices)
+    }
+
     /// The configs that can be asked for.
     pub fn configs(&self) -> impl Iterator<Item = &Config> {
         self.routes.iter().map(|route| &route.config)
@@ -180,8 +195,19 @@ impl Dispatch {
         wanted: impl Fn(&Config) -> bool,
         call: impl Fn(&Kernel, &mut Facts),
     ) -> Option<&Choice> {
-        (self.routes.iter().filter(|route| wanted(&route.config)).flat_map(Route::choices))
-            .find(|choice| choice.refusing(&choice.facts_of(&call)).next().is_none())
+        let mut second_best = None;
+        for choice in self.choices_among(wanted) {
+            let facts = choice.facts_of(&call);
+            if choice.refusing(&facts).next().is_some()
+                || (second_best.is_some() && choice.fallback)
+            {
+                continue;
+            } else if choice.doubting(&facts).next().is_none() {
+                return Some(choice);
+            }
+            second_best.get_or_insert(choice);
+        }
+        second_best
     }
 
     /// The candidates that [`Self::select`] passes over, up to its choice.
@@ -190,15 +216,17 @@ impl Dispatch {
         wanted: impl Fn(&Config) -> bool,
         call: impl Fn(&Kernel, &mut Facts),
     ) -> Vec<Rejection> {
+        let chosen = self.select(&wanted, &call).map(|choice| choice.index);
         let steps = self.routes.iter().filter(|route| wanted(&route.config)).flat_map(|r| &r.steps);
         let reject = |step: &Step| match step {
             Step::Rejected(rejection) => Some(rejection.clone()),
+            Step::Try(_, choice) if Some(choice.index) == chosen => None,
             Step::Try(arch, choice) => {
                 let facts = choice.facts_of(&call);
-                let refusals: Vec<_> = choice.refusing(&facts).map(|r| r.refusal(&facts)).collect();
-                let config = choice.kernel.config;
-                (!refusals.is_empty()).then_some(Rejection {
-                    config,
+                let against = choice.refusing(&facts).chain(choice.doubting(&facts));
+                let refusals = against.map(|rule| rule.refusal(&facts)).collect();
+                Some(Rejection {
+                    config: choice.kernel.config,
                     arch: *arch,
                     refusals,
                     for_device: true,
@@ -267,5 +295,7 @@ fn admit(
     let form = if kernel.target.cubin_runs_on(device) { Form::Cubin } else { Form::Ptx };
     let facts = known.with_kernel(&kernel).with(Quantity::HasPtx, cell.has_ptx(&kernel).into());
     let pending = judge(guards, &facts)?.into_iter().cloned().collect();
-    Ok(Choice { kernel, form, fallback: candidate.fallback, index, facts, pending })
+    let preferences = preferences().iter().map(|entry| &entry.rule);
+    let doubts = preferences.filter(|rule| rule.applies(&facts) != Some(false)).collect();
+    Ok(Choice { kernel, form, fallback: candidate.fallback, index, facts, pending, doubts })
 }

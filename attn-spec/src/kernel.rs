@@ -1,10 +1,14 @@
-//! One compiled kernel: its name, and the tile that it works in.
+//! One compiled kernel: its name, its entry points, and the tiles that they work in.
 
 use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Config, Family, HeadDim, Key, Target, Value};
+use crate::params::HELPER_THREADS;
+use crate::{
+    Accum, Arch, Capability, Config, Dtype, Family, Key, Presence, Quant, Softmax, Target, Tile,
+    Value,
+};
 
 /// A kernel for one target. Its `family` is never `auto`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -13,17 +17,128 @@ pub struct Kernel {
     pub config: Config,
     /// What it is compiled for.
     pub target: Target,
-    /// How it divides the work.
+    /// How the forward pass divides the work.
     pub tile: Tile,
+    /// How it does for a sequence with only a few rows, if it has a tile for that.
+    pub decode_tile: Option<Tile>,
+    /// The tile for the gradient of Q.
+    pub d_q_tile: Option<Tile>,
+    /// The tile for the gradients of K and V.
+    pub d_kv_tile: Option<Tile>,
+}
+
+/// One of the functions in a kernel's image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Entry {
+    /// Attention.
+    Forward,
+    /// Attention for sequences with only a few rows.
+    Decode,
+    /// Merges the splits of a launch.
+    Combine,
+    /// Merges the results of two calls.
+    Merge,
+    /// Summarises each tile of keys, for quantising.
+    Survey,
+    /// Adds up those summaries.
+    Summarise,
+    /// Quantises K and V.
+    QuantiseKv,
+    /// Quantises Q.
+    QuantiseQ,
+    /// Finds what the backward pass needs of each query.
+    Prepare,
+    /// The gradient of Q.
+    DQ,
+    /// The gradients of K and V.
+    DKv,
+    /// The gradient of the sinks.
+    DSinks,
+}
+
+impl Entry {
+    /// Every entry point, in the order of its number, with what it adds to the kernel's name.
+    pub const ALL: [(Self, &str); 12] = [
+        (Self::Forward, ""),
+        (Self::Decode, "_decode"),
+        (Self::Combine, "_combine"),
+        (Self::Merge, "_merge"),
+        (Self::Survey, "_survey"),
+        (Self::Summarise, "_summarise"),
+        (Self::QuantiseKv, "_quantise_kv"),
+        (Self::QuantiseQ, "_quantise_q"),
+        (Self::Prepare, "_prepare"),
+        (Self::DQ, "_dq"),
+        (Self::DKv, "_dkv"),
+        (Self::DSinks, "_dsinks"),
+    ];
 }
 
 impl Kernel {
-    /// The kernel for `config` on `target`, with the tile that suits them.
-    pub fn new(config: Config, target: Target) -> Self {
-        Self { config, target, tile: Tile::choices(&config)[0] }
+    /// The kernel for `config` on `arch`, with tiles that fit every device that it can reach.
+    pub fn new(config: Config, arch: Arch) -> Self {
+        let limit = arch.shared_limit();
+        Self {
+            config,
+            target: arch.target,
+            tile: Tile::forward(&config, limit),
+            decode_tile: Tile::decode(&config),
+            d_q_tile: Tile::backward(&config, limit, false),
+            d_kv_tile: Tile::backward(&config, limit, true),
+        }
     }
 
-    /// The name of its entry point and of its files. It is made of attn's own words alone, so two
+    /// Its entry points.
+    pub fn entries(&self) -> impl Iterator<Item = Entry> {
+        use Entry::*;
+        let config = self.config;
+        Entry::ALL.into_iter().map(|(entry, _)| entry).filter(move |entry| match entry {
+            Forward | Merge => true,
+            Decode => self.decode_tile.is_some(),
+            Combine => config.split_kv,
+            Survey | Summarise | QuantiseKv | QuantiseQ => config.quant != Quant::None,
+            Prepare | DQ | DKv => config.backward,
+            DSinks => config.backward && config.softmax == Softmax::Learnable,
+        })
+    }
+
+    /// The tile of an entry point that multiplies matrices.
+    pub fn tile_of(&self, entry: Entry) -> Option<&Tile> {
+        match entry {
+            Entry::Forward => Some(&self.tile),
+            Entry::Decode => self.decode_tile.as_ref(),
+            Entry::DQ => self.d_q_tile.as_ref(),
+            Entry::DKv => self.d_kv_tile.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// The threads in a block of `entry`, and its dynamic shared memory.
+    pub fn block_of(&self, entry: Entry) -> (u32, u32) {
+        self.tile_of(entry).map_or((HELPER_THREADS, 0), |tile| (tile.threads, tile.shared_bytes))
+    }
+
+    /// The most dynamic shared memory that any entry point needs.
+    pub fn shared_bytes(&self) -> u32 {
+        self.entries().map(|entry| self.block_of(entry).1).max().unwrap_or(0)
+    }
+
+    /// Whether its FP8 products are ones that ptxas turns into conversions and f16 MMAs.
+    pub fn is_emulated(&self) -> bool {
+        let Config { family, dtype, quant, accum, .. } = self.config;
+        let needed =
+            if accum == Accum::Fp32Fp16 { Capability::Fp8MmaIntoF16 } else { Capability::Fp8Mma };
+        family == Family::Mma
+            && (dtype == Dtype::E4m3 || quant == Quant::Int8Fp8)
+            && needed.on(self.target) == Presence::Emulated
+    }
+
+    /// The symbol of `entry`.
+    pub fn name_of(&self, entry: Entry) -> String {
+        self.name() + Entry::ALL[entry as usize].1
+    }
+
+    /// The name of its forward entry point and of its files. It is made of attn's own words alone, so two
     /// variants that ask for one kernel share it, and no text of the user's becomes code or a path.
     pub fn name(&self) -> String {
         let mut name = format!("attn_{}", self.config.family);
@@ -41,84 +156,5 @@ impl Kernel {
             let _ = write!(name, "_n{keys}_q{q_stages}_kv{kv_stages}");
         }
         format!("{name}_{}", self.target).replace(['/', '+'], "_")
-    }
-}
-
-/// The share of the work that one block takes, and what it needs for that.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Tile {
-    /// Queries in a block.
-    pub rows: u32,
-    /// Keys in one pass of the main loop.
-    pub keys: u32,
-    /// Buffers for Q.
-    pub q_stages: u32,
-    /// Buffers for K, and as many for V.
-    pub kv_stages: u32,
-    /// Threads in a block.
-    pub threads: u32,
-    /// Blocks that must fit on an SM together, which bounds the registers of a thread.
-    pub resident_blocks: u32,
-    /// Dynamic shared memory. The generated source asserts that the kernel agrees.
-    pub shared_bytes: u32,
-}
-
-impl Tile {
-    /// The tile that `config` is built with, and then those that a sweep compares with it.
-    pub fn choices(config: &Config) -> Vec<Self> {
-        let width = config.head_dim.v;
-        if config.family != Family::Wgmma {
-            return vec![Self::for_mma(config, width)];
-        }
-        // Keys, Q stages and KV stages. A second Q stage lets the next tile's loads hide behind this
-        // one's output, and 128 keys meet a causal diagonal without waste.
-        let choices: &[[u32; 3]] = match width {
-            ..=64 => &[[128, 2, 3], [128, 2, 2], [160, 2, 3], [192, 2, 3]],
-            65..=128 => &[[128, 2, 2], [160, 2, 2], [128, 1, 3], [96, 2, 3]],
-            _ => &[[80, 1, 2], [64, 1, 2]],
-        };
-        let tile = |&[keys, q_stages, kv_stages]: &[u32; 3]| {
-            // Each stage has two barriers of 8 bytes.
-            let shared_bytes = 16 * (q_stages + 2 * kv_stages);
-            Self {
-                rows: 128,
-                keys,
-                q_stages,
-                kv_stages,
-                threads: 384,
-                resident_blocks: 1,
-                shared_bytes,
-            }
-            .with_buffers(config)
-        };
-        choices.iter().map(tile).collect()
-    }
-
-    /// Warps of 32 rows where the output's registers allow, so that each K or V fragment that a warp
-    /// loads feeds four MMAs; else of 16. The key count is what the remaining registers hold as scores.
-    fn for_mma(config: &Config, width: u32) -> Self {
-        let (keys, threads) = match width {
-            ..=64 => (64, 128),
-            65..=128 => (32, 128),
-            _ => (32, 256),
-        };
-        Self {
-            rows: 128,
-            keys,
-            q_stages: 1,
-            kv_stages: 1,
-            threads,
-            resident_blocks: 256 / threads,
-            shared_bytes: 0,
-        }
-        .with_buffers(config)
-    }
-
-    fn with_buffers(mut self, config: &Config) -> Self {
-        let HeadDim { qk, v } = config.head_dim;
-        self.shared_bytes += (self.q_stages * self.rows * qk
-            + self.kv_stages * self.keys * (qk + v))
-            * config.dtype.bytes();
-        self
     }
 }

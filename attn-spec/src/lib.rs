@@ -15,6 +15,7 @@ pub mod params;
 mod plan;
 pub mod rules;
 pub mod text;
+mod tile;
 mod variant;
 mod version;
 
@@ -22,9 +23,10 @@ pub use arch::{Arch, ArchList, Architecture, Capability, Presence, Sm, Suffix, T
 pub use axes::{Accum, Dtype, Family, HeadDim, Layout, Mask, Quant, Softmax};
 pub use config::{Config, Key, Settings, Value};
 pub use dispatch::{Choice, Dispatch, NoKernel, Rejection, Table};
-pub use kernel::{Kernel, Tile};
+pub use kernel::{Entry, Kernel};
 pub use manifest::{Artifact, Form, Manifest, Resources, images};
 pub use plan::{Candidate, Cell, Outcome, Plan, Skipped, Status};
 pub use text::ParseError;
+pub use tile::Tile;
 pub use variant::{Variant, Variants};
 pub use version::Version;

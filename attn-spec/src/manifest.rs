@@ -41,7 +41,7 @@ pub struct Artifact {
     pub resources: Resources,
 }
 
-/// What ptxas reports of a kernel.
+/// What ptxas reports of a kernel: the code of all its entry points, and the most that one takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resources {
     /// Registers in a thread.

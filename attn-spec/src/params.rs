@@ -16,7 +16,19 @@ macro_rules! scalars {
         }
     )+};
 }
-scalars!(u64 = "u64", i64 = "i64", i32 = "i32", f32 = "float", TensorMap = "TensorMap");
+scalars!(
+    u64 = "u64",
+    i64 = "i64",
+    u32 = "u32",
+    i32 = "i32",
+    f32 = "float",
+    TensorMap = "TensorMap"
+);
+
+/// Threads in a block of the entry points that have no tile.
+pub const HELPER_THREADS: u32 = 128;
+/// The channels that one block summarises when K and V are quantised.
+pub const SUMMARY_CHANNELS: u32 = 16;
 
 /// A `CUtensorMap`, whose contents are the driver's business.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -63,9 +75,10 @@ macro_rules! parameters {
 }
 
 parameters! {
-    /// A tensor of [batch, token, head, dim] whose last axis is contiguous.
+    /// A tensor of [batch, token, head, dim] whose last axis is contiguous. A packed one has no
+    /// batch stride, and a paged one has pages for its batch.
     struct Tensor {
-        /// Of its first element, in device memory.
+        /// Of its first element, in device memory; 0 if the tensor is absent.
         address: u64,
         /// In bytes, like the other strides.
         batch_stride: i64,
@@ -75,8 +88,119 @@ parameters! {
         head_stride: i64,
     }
 
-    /// One forward call.
-    struct ForwardParams {
+    /// A number to divide by, with the constants that do it in one multiplication.
+    struct Divisor {
+        /// The number.
+        value: u32,
+        /// Its reciprocal, without the leading bit.
+        multiplier: u32,
+        /// The bits of `value - 1`.
+        shift: u32,
+    }
+
+    /// The sequences of a call, and where their lengths are.
+    struct Batch {
+        /// The address of each sequence's first query, and then the end of the last.
+        q_starts: u64,
+        /// The same for keys that are packed.
+        kv_starts: u64,
+        /// The address of each sequence's count of keys, where they are paged.
+        kv_lens: u64,
+        /// The address of each sequence's pages.
+        block_table: u64,
+        /// The entries of one sequence in that.
+        table_width: i32,
+        /// Pages in the cache.
+        pages: i32,
+        /// Keys in a page.
+        page_size: Divisor,
+        /// Sequences.
+        sequences: i32,
+        /// The size of Q's token axis.
+        q_tokens: i32,
+        /// The size of K's token axis.
+        kv_tokens: i32,
+        /// The most queries in a sequence; in a dense batch, those of each.
+        max_q_len: i32,
+        /// The same for keys.
+        max_kv_len: i32,
+        /// Query heads.
+        heads: i32,
+        /// Query heads for each KV head.
+        group: Divisor,
+    }
+
+    /// How one launch cuts the sequences into tiles, and numbers those.
+    struct Schedule {
+        /// Heads that share a tile.
+        pack: Divisor,
+        /// Such groups of heads in a sequence.
+        packs: Divisor,
+        /// The log2 of the rows in a tile.
+        tile_shift: i32,
+        /// Columns of tiles: one for each pack, of each sequence unless they share slots.
+        columns: u32,
+        /// Columns that are scheduled together.
+        section_columns: u32,
+        /// Tiles in a column.
+        tiles: u32,
+        /// If not 0, all sequences share a column, and a sequence's first slot is its first token
+        /// times this, over the rows in a tile, plus the spare slots of those before it.
+        slots_per_token: u32,
+        /// Of each sequence.
+        spare_slots: i32,
+        /// The launch takes the sequences that have from this many rows
+        fewest_rows: i32,
+        /// to this many.
+        most_rows: i32,
+        /// Blocks that share the keys of one tile.
+        splits: i32,
+        /// The fewest keys in such a share, but for the last.
+        split_keys: i32,
+        /// Rows of each tile that have room for parts; 0 if results go straight to the output.
+        part_rows: i32,
+    }
+
+    /// What turns Q K^T into scores.
+    struct Scoring {
+        /// [batch, query, head, key].
+        bias: Tensor,
+        /// The address of each head's sink.
+        sinks: u64,
+        /// The address of each head's ALiBi slope.
+        slopes: u64,
+        /// Whether every row of the bias begins on a multiple of 4 bytes.
+        bias_in_words: i32,
+        /// Keys that a query sees before its diagonal, at most 2^30.
+        window_left: i32,
+        /// The same after it.
+        window_right: i32,
+        /// The softmax scale.
+        scale: f32,
+        /// That over the softcap.
+        scale_over_cap: f32,
+        /// The softcap if there is one, and else the scale.
+        unit: f32,
+        /// log2(e), times `unit` unless there is a bias.
+        scale_log2: f32,
+    }
+
+    /// Which weights are dropped.
+    struct Dropout {
+        /// The low word of Philox's key.
+        key0: u32,
+        /// The high word.
+        key1: u32,
+        /// The last word of its counter.
+        offset: u32,
+        /// A weight is kept if its 16 bits, as the high half of a word, reach this.
+        threshold: u32,
+        /// What kept weights are multiplied by.
+        gain: f32,
+    }
+
+    /// One launch of a call.
+    struct Params {
         /// Queries.
         q: Tensor,
         /// Keys.
@@ -85,26 +209,84 @@ parameters! {
         v: Tensor,
         /// The result.
         out: Tensor,
-        /// The address of a dense f32 [batch, head, query], or 0.
+        /// The log-sum-exp of each query.
+        lse: Tensor,
+        /// The scales of 8-bit queries.
+        q_scale: Tensor,
+        /// Those of keys.
+        k_scale: Tensor,
+        /// Those of values.
+        v_scale: Tensor,
+        /// Those of the result.
+        out_scale: Tensor,
+        /// The address of each head's highest score.
+        max_logit: u64,
+        /// The address of the splits' outputs.
+        parts: u64,
+        /// The address of their masses.
+        masses: u64,
+        /// The sequences.
+        batch: Batch,
+        /// The scores.
+        scoring: Scoring,
+        /// The tiles.
+        schedule: Schedule,
+        /// The dropout.
+        dropout: Dropout,
+        /// Whether V is the first channels of K.
+        v_is_in_k: i32,
+    }
+
+    /// Where quantising writes, beside the scales.
+    struct QuantiseParams {
+        /// Queries.
+        q: Tensor,
+        /// Keys.
+        k: Tensor,
+        /// Values.
+        v: Tensor,
+        /// Two floats for each channel of each tile of keys.
+        summaries: Tensor,
+        /// The mean of each channel of K, with channels for tokens.
+        means: Tensor,
+    }
+
+    /// What the backward pass has beside the forward's tensors.
+    struct BackwardParams {
+        /// The gradient of the result.
+        d_out: Tensor,
+        /// That of the queries.
+        d_q: Tensor,
+        /// That of the keys.
+        d_k: Tensor,
+        /// That of the values.
+        d_v: Tensor,
+        /// Two floats for each query, with those of a head together.
+        terms: Tensor,
+        /// The address of the sinks' gradient.
+        d_sinks: u64,
+    }
+
+    /// Two results to merge into a third.
+    struct MergeParams {
+        /// One result.
+        first: Tensor,
+        /// The other.
+        second: Tensor,
+        /// Their merger.
+        out: Tensor,
+        /// The address of a dense f32 [batch, head, token].
+        first_lse: u64,
+        /// The same for the other.
+        second_lse: u64,
+        /// The same for the merger, or 0.
         lse: u64,
-        /// Sequences.
-        batch: i32,
-        /// Query heads.
-        heads: i32,
-        /// Query heads for each KV head.
-        group: i32,
-        /// Queries in a sequence.
-        q_len: i32,
-        /// Keys in a sequence.
-        kv_len: i32,
-        /// Tiles of queries in a sequence.
-        q_tiles: i32,
-        /// Query heads, counted across the batch, that are scheduled together.
-        section_heads: i32,
-        /// The softmax scale times log2(e). It is positive.
-        scale_log2: f32,
-        /// That, rounded up to a power of two.
-        exact_scale_log2: f32,
+        /// Heads.
+        heads: Divisor,
+        /// The size of the token axis.
+        tokens: Divisor,
+        /// The product of batch, heads and tokens.
+        rows: u32,
     }
 
     /// The tensors of a call, for kernels that move them by TMA.
@@ -120,14 +302,41 @@ parameters! {
     }
 }
 
+impl Divisor {
+    /// Divides any number below 2^31 by `value`, or by 1 if that is 0.
+    pub fn new(value: u32) -> Self {
+        let value = value.max(1);
+        let shift = u32::BITS - (value - 1).leading_zeros();
+        let excess = (1u64 << shift) - u64::from(value);
+        Self { value, multiplier: ((excess << 32) / u64::from(value) + 1) as u32, shift }
+    }
+}
+
 /// The text of `core/params.cuh`.
 pub fn header() -> String {
-    let mut text = String::from(
+    let mut text = format!(
         "// Kernel parameters. Generated from attn-spec/src/params.rs by `cargo xtask generate`.\n\
-         #pragma once\n\n#include <stddef.h>\n\n#include <attn/ptx/base.cuh>\n\nnamespace attn {\n\n\
-         // A CUtensorMap.\nstruct alignas(128) TensorMap {\n  u64 opaque[16];\n};\n\n",
+         #pragma once\n\n#include <stddef.h>\n\n#include <attn/ptx/base.cuh>\n\nnamespace attn {{\n\n\
+         inline constexpr int kHelperThreads = {HELPER_THREADS};\n\
+         inline constexpr int kSummaryChannels = {SUMMARY_CHANNELS};\n\n\
+         // A CUtensorMap.\nstruct alignas(128) TensorMap {{\n  u64 opaque[16];\n}};\n\n",
     );
     // Writing to a `String` cannot fail.
     let _ = write_structs(&mut text);
     text + "}  // namespace attn\n"
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_divisor_is_exact_on_both_sides_of_every_multiple() {
+        for value in (1..300).chain([65_535, 1 << 20, (1 << 30) + 1, i32::MAX as u64]) {
+            let by = super::Divisor::new(value as u32);
+            let last = i32::MAX as u64 / value * value;
+            for n in [0, value - 1, value, last - 1, last, i32::MAX as u64] {
+                let quotient = (((n * u64::from(by.multiplier)) >> 32) + n) >> by.shift;
+                assert_eq!(quotient, n / value, "{n} / {value}");
+            }
+        }
+    }
 }

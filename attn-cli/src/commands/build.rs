@@ -31,8 +31,7 @@ pub(crate) fn run(variants: &Path, arguments: &Arguments) -> Result {
         vec![["kernel", "registers", "spilled B", "shared B", "code B"].map(String::from).to_vec()];
     for kernel in plan.kernels() {
         let used = compiled[&kernel.name()].resources;
-        let figures =
-            [used.registers, used.spilled_bytes, kernel.tile.shared_bytes, used.code_bytes];
+        let figures = [used.registers, used.spilled_bytes, kernel.shared_bytes(), used.code_bytes];
         rows.push(
             [kernel.name()].into_iter().chain(figures.map(|figure| figure.to_string())).collect(),
         );

@@ -9,7 +9,7 @@ use attn_build::nvcc::Nvcc;
 use attn_build::project::Project;
 use attn_build::toolkit::Toolkit;
 use attn_runtime::device::{self, Device};
-use attn_runtime::engine::Selector;
+use attn_runtime::selector::Selector;
 use attn_runtime::{Error, ErrorKind};
 use attn_spec::rules::{Facts, Quantity, Refusal, judge};
 use attn_spec::text::list;

@@ -49,25 +49,23 @@ fn grid(plan: &Plan) -> String {
     let mut rows =
         vec![titles.into_iter().chain(plan.archs.iter().map(ToString::to_string)).collect()];
     for row in plan.rows() {
-        let verdict = |arch| match row.iter().find(|cell| cell.arch == arch).map(Cell::status) {
-            Some(Status::Built) => "built",
-            Some(Status::Fallback) => "fallback",
-            Some(Status::Refused) => "refused",
-            None => "-",
+        let verdict = |arch| {
+            let Some(cell) = row.iter().find(|cell| cell.arch == arch) else { return "-".into() };
+            let status = match cell.status() {
+                Status::Built => "built",
+                Status::Fallback => "fallback",
+                Status::Refused => "refused",
+            };
+            format!("{status}{}", if cell.note().is_some() { " (emulated)" } else { "" })
         };
         let names = [row[0].variant.clone(), row[0].config.to_string()];
-        rows.push(
-            names
-                .into_iter()
-                .chain(plan.archs.iter().map(|&arch| verdict(arch).to_owned()))
-                .collect(),
-        );
+        rows.push(names.into_iter().chain(plan.archs.iter().map(|&arch| verdict(arch))).collect());
     }
     table(&rows)
 }
 
 /// Every option, as it would be written in the file.
-fn options(config: &Config) -> Map<String, serde_json::Value> {
+pub(super) fn options(config: &Config) -> Map<String, serde_json::Value> {
     let plain = |value| match value {
         Value::Flag(flag) => json!(flag),
         Value::HeadDim(dim) if dim.qk == dim.v => json!(dim.qk),
@@ -90,6 +88,9 @@ fn to_json(plan: &Plan) -> String {
         if cell.status() != Status::Built {
             add("reason", json!(cell.reason()));
             add("rules", rules(cell.refusals()));
+        }
+        if let Some(note) = cell.note() {
+            add("note", json!(note));
         }
         if let Some(fallback) = cell
             .candidates

@@ -1,63 +1,31 @@
-//! One call without its Rust types, and the checks that need no device.
+//! One call without its Rust types.
 
+mod arrays;
 mod geometry;
+mod merge;
+mod operand;
+mod options;
+mod validate;
 
-use std::ops::Range;
+use attn_spec::{Config, Dtype, HeadDim, Layout, Mask, Softmax};
 
-use attn_spec::params::{ForwardParams, Tensor};
-use attn_spec::rules::{Facts, Quantity};
-use attn_spec::{Config, Dtype, HeadDim, Kernel, Mask};
-
+pub use arrays::{Array, ByRole, Role};
 pub use geometry::Geometry;
+pub use merge::MergeRequest;
+pub use operand::Operand;
+pub(crate) use operand::describe_operands;
+pub use options::{Dropout, Options, Splits};
 
-use crate::Result;
-use crate::device::Device;
-use crate::error::require;
-
-/// A tensor in device memory.
+/// The tensors that only the backward pass has.
 #[derive(Clone, Copy, Debug)]
-pub struct Operand {
-    /// Of its first element.
-    pub address: u64,
-    /// The type of its elements.
-    pub dtype: Dtype,
-    /// Its shape and strides.
-    pub geometry: Geometry,
+pub struct Gradients {
+    /// Of the output.
+    pub d_out: Operand,
+    /// Where those of Q, K and V go.
+    pub of_inputs: [Operand; 3],
 }
 
-impl Operand {
-    fn bytes(&self) -> Range<u64> {
-        self.address
-            ..self.address.saturating_add(self.geometry.span() * u64::from(self.dtype.bytes()))
-    }
-
-    pub(crate) fn byte_strides(&self) -> [u64; 3] {
-        self.geometry.strides().map(|stride| stride * u64::from(self.dtype.bytes()))
-    }
-
-    /// Every bit that is set in an address or a stride that a kernel will use.
-    fn address_bits(&self) -> u64 {
-        let address = if self.geometry.span() == 0 { 0 } else { self.address };
-        self.byte_strides().iter().fold(address, |bits, stride| bits | stride)
-    }
-
-    fn to_param(self) -> Tensor {
-        let [batch_stride, token_stride, head_stride] =
-            self.byte_strides().map(|stride| stride as i64);
-        Tensor { address: self.address, batch_stride, token_stride, head_stride }
-    }
-}
-
-/// The values that a call may set beside its tensors.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Options {
-    /// The mask, where the table has several.
-    pub mask: Option<Mask>,
-    /// The softmax scale, if not 1/sqrt(QK dim).
-    pub scale: Option<f32>,
-}
-
-/// A forward call.
+/// A forward call or, with `gradients`, a backward one.
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     /// Queries.
@@ -66,157 +34,156 @@ pub struct Request {
     pub k: Operand,
     /// Values.
     pub v: Operand,
-    /// Where the result goes.
+    /// The result, which the backward pass reads.
     pub out: Operand,
-    /// The address and length of an f32 buffer for the log-sum-exp.
-    pub lse: Option<(u64, usize)>,
+    /// `[batch, queries, heads, keys]`, where the first three may be 1.
+    pub bias: Option<Operand>,
+    /// See [`Gradients`].
+    pub gradients: Option<Gradients>,
+    /// The other buffers.
+    pub arrays: ByRole<Array>,
     /// The rest.
     pub options: Options,
 }
 
-impl Request {
-    /// Checks that the arguments agree with one another. Whether a kernel supports them is for the
-    /// rules to say.
-    pub(crate) fn validate(&self) -> Result<()> {
-        let [q, k, v, out] =
-            [self.q, self.k, self.v, self.out].map(|operand| operand.geometry.shape());
-        const AXES: &str = "as [batch, sequence, heads, dim]";
-        require!(
-            k[..3] == v[..3],
-            "k and v may differ only in head dim, and are {k:?} and {v:?} {AXES}"
-        );
-        require!(
-            q[0] == k[0] && q[3] == k[3],
-            "q and k must agree in batch and head dim, and are {q:?} and {k:?} {AXES}"
-        );
-        require!(q[2].is_multiple_of(k[2]), "q's {} heads are no multiple of k's {}", q[2], k[2]);
-        let expected = [q[0], q[1], q[2], v[3]];
-        require!(out == expected, "the output is {out:?}, and must be {expected:?} {AXES}");
-        require!(self.k.dtype == self.v.dtype, "k is {} and v is {}", self.k.dtype, self.v.dtype);
-        if let Some(scale) = self.options.scale {
-            require!(
-                (2.0 * self.scale_log2()).is_finite(),
-                "the scale is {scale:e}, and must be finite and below 1e38"
-            );
-        }
+/// The counts of a call, as far as the host knows them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizes {
+    pub(crate) layout: Layout,
+    pub(crate) sequences: u64,
+    pub(crate) heads: u64,
+    pub(crate) kv_heads: u64,
+    /// Query heads for each KV head.
+    pub(crate) group: u64,
+    pub(crate) q: Side,
+    pub(crate) kv: Side,
+}
 
-        let mut lse_bytes = 0..0;
-        if let Some((address, len)) = self.lse {
-            let rows = q[0].saturating_mul(q[1]).saturating_mul(q[2]);
-            require!(
-                len >= rows,
-                "lse has {len} elements, and needs {rows} for [batch, heads, queries]"
-            );
-            require!(address.is_multiple_of(4), "lse at {address:#x} is not aligned for f32");
-            lse_bytes = address..address.saturating_add((rows as u64).saturating_mul(4));
-        }
-        let overlap = |a: &Range<u64>, b: &Range<u64>| a.start.max(b.start) < a.end.min(b.end);
-        let tensors = [
-            ("the output", self.out.bytes()),
-            ("lse", lse_bytes),
-            ("q", self.q.bytes()),
-            ("k", self.k.bytes()),
-            ("v", self.v.bytes()),
-        ];
-        for (index, (written, bytes)) in tensors[..2].iter().enumerate() {
-            for (other, other_bytes) in &tensors[index + 1..] {
-                require!(
-                    !overlap(bytes, other_bytes),
-                    "{written} overlaps {other}; give it memory of its own"
-                );
-            }
-        }
-        Ok(())
+/// The queries of a call, or its keys.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Side {
+    /// The size of the tensor's token axis.
+    pub(crate) tokens: u64,
+    /// The most in one sequence.
+    pub(crate) max_len: u64,
+}
+
+impl Sizes {
+    pub(crate) fn is_dense(&self) -> bool {
+        self.layout == Layout::Dense
     }
 
-    fn head_dim(&self) -> HeadDim {
+    /// The size of Q's batch axis.
+    pub(crate) fn batch(&self) -> u64 {
+        if self.is_dense() { self.sequences } else { 1 }
+    }
+}
+
+impl Request {
+    /// A forward call with no option.
+    pub fn new([q, k, v]: [Operand; 3], out: Operand) -> Self {
+        let (arrays, options) = Default::default();
+        Self { q, k, v, out, bias: None, gradients: None, arrays, options }
+    }
+
+    fn layout(&self) -> Layout {
+        match (self.arrays.has(Role::BlockTable), self.arrays.has(Role::QStarts)) {
+            (true, _) => Layout::Paged,
+            (_, true) => Layout::Varlen,
+            _ => Layout::Dense,
+        }
+    }
+
+    pub(crate) fn sizes(&self) -> Sizes {
+        let [batch, q_tokens, heads, _] = self.q.geometry.shape().map(|size| size as u64);
+        let [_, kv_tokens, kv_heads, _] = self.k.geometry.shape().map(|size| size as u64);
+        let layout = self.layout();
+        let capacity = match layout {
+            Layout::Paged => kv_tokens.saturating_mul(self.options.table_width as u64),
+            _ => kv_tokens,
+        };
+        // A bias bounds the lengths too, along the axes that it does not broadcast.
+        let [_, bias_q, _, bias_kv] =
+            self.bias.map_or([usize::MAX; 4], |bias| bias.geometry.shape());
+        let bias_q = if bias_q == 1 { usize::MAX } else { bias_q };
+        let limit = |all: u64, stated: Option<usize>, bias: usize| {
+            all.min(stated.unwrap_or(usize::MAX).min(bias) as u64)
+        };
+        Sizes {
+            layout,
+            sequences: match layout {
+                Layout::Dense => batch,
+                _ => self.arrays.len(Role::QStarts).saturating_sub(1) as u64,
+            },
+            heads,
+            kv_heads,
+            group: heads.checked_div(kv_heads).unwrap_or(0).max(1),
+            q: Side {
+                tokens: q_tokens,
+                max_len: if heads == 0 {
+                    0
+                } else {
+                    limit(q_tokens, self.options.max_q_len, bias_q)
+                },
+            },
+            kv: Side {
+                tokens: kv_tokens,
+                max_len: limit(capacity, self.options.max_kv_len, bias_kv),
+            },
+        }
+    }
+
+    pub(crate) fn head_dim(&self) -> HeadDim {
         let width = |operand: &Operand| operand.geometry.shape()[3].try_into().unwrap_or(u32::MAX);
         HeadDim { qk: width(&self.q), v: width(&self.v) }
     }
 
-    /// `config` with the values that this call decides.
+    pub(crate) fn scale(&self) -> f64 {
+        self.options.scale.map_or_else(|| f64::from(self.head_dim().qk).sqrt().recip(), f64::from)
+    }
+
+    /// `config` with the values that this call decides. What it gives is needed, and what it leaves
+    /// out is unwanted, except for results that it merely does not ask for.
     pub(crate) fn applied_to(&self, config: &Config) -> Config {
+        let (options, has) = (&self.options, |role| self.arrays.has(role));
+        let dtype_of =
+            |operand: &Operand| if has(Role::QBlockScales) { Dtype::Mxfp8 } else { operand.dtype };
         Config {
-            dtype: self.q.dtype,
-            kv_dtype: self.k.dtype,
+            dtype: dtype_of(&self.q),
+            kv_dtype: dtype_of(&self.k),
             out_dtype: self.out.dtype,
             head_dim: self.head_dim(),
-            mask: self.options.mask.unwrap_or(config.mask),
+            quant: options.quant.unwrap_or(config.quant),
+            accum: options.accum.unwrap_or(config.accum),
+            mask: match (options.window, options.mask.unwrap_or(config.mask)) {
+                (Some(_), _) => Mask::Window,
+                (None, Mask::Window) => Mask::None,
+                (None, mask) => mask,
+            },
+            layout: self.layout(),
+            softmax: match (has(Role::Sinks), options.softmax.unwrap_or(config.softmax)) {
+                (true, _) => Softmax::Learnable,
+                (false, Softmax::Learnable) => Softmax::Vanilla,
+                (false, softmax) => softmax,
+            },
+            softcap: options.softcap.is_some(),
+            alibi: has(Role::Slopes),
+            bias: self.bias.is_some(),
+            dropout: options.dropout.is_some(),
+            max_logit: config.max_logit || has(Role::MaxLogit),
+            backward: config.backward || self.gradients.is_some(),
             ..*config
         }
     }
 
-    fn scale_log2(&self) -> f32 {
-        let scale = self
-            .options
-            .scale
-            .map_or_else(|| f64::from(self.head_dim().qk).sqrt().recip(), f64::from);
-        (scale * std::f64::consts::LOG2_E) as f32
-    }
-
-    fn q_tiles(&self, kernel: &Kernel) -> u64 {
-        (self.q.geometry.shape()[1] as u64).div_ceil(kernel.tile.rows.into())
-    }
-
-    /// The tiles of queries in the whole call.
-    pub(crate) fn blocks(&self, kernel: &Kernel) -> u64 {
-        let [batch, _, heads, _] = self.q.geometry.shape();
-        self.q_tiles(kernel).saturating_mul(batch as u64).saturating_mul(heads as u64)
-    }
-
-    /// Tells the rules about this call on `kernel`.
-    pub(crate) fn describe(&self, kernel: &Kernel, facts: &mut Facts) {
-        let [batch, q_len, ..] = self.q.geometry.shape();
-        let bits = [self.q, self.k, self.v, self.out]
-            .iter()
-            .fold(1 << 32, |bits, t| bits | t.address_bits());
-        facts.set(Quantity::Batch, batch as u64);
-        facts.set(Quantity::QLen, q_len as u64);
-        facts.set(Quantity::KvLen, self.k.geometry.shape()[1] as u64);
-        facts.set(Quantity::Alignment, 1 << u64::trailing_zeros(bits));
-        let operands = [&self.q, &self.k, &self.v, &self.out];
-        facts.set(
-            Quantity::MinStride,
-            operands
-                .iter()
-                .fold(u64::MAX, |least, operand| least.min(operand.geometry.smallest_step())),
-        );
-        facts.set(
-            Quantity::MaxStrideBytes,
-            operands.iter().flat_map(|operand| operand.byte_strides()).fold(0, u64::max),
-        );
-        facts.set(Quantity::Blocks, self.blocks(kernel));
-        facts.set(
-            Quantity::PositiveScale,
-            self.options.scale.is_none_or(|scale| scale > 0.0).into(),
-        );
-    }
-
-    /// The kernel's parameters, for a call that is not empty. The rules have bounded every count.
-    pub(crate) fn params(&self, kernel: &Kernel, device: &Device) -> ForwardParams {
-        let [batch, q_len, heads, qk_dim] = self.q.geometry.shape();
-        let [_, kv_len, kv_heads, v_dim] = self.v.geometry.shape();
-        let group = heads / kv_heads;
-        // Half of the L2 cache is left to Q, the output and the cache's own partitioning.
-        let kv_head_bytes =
-            kv_len as u64 * (qk_dim + v_dim) as u64 * u64::from(self.k.dtype.bytes());
-        let cached_kv_heads = (device.l2_bytes / 2 / kv_head_bytes.max(1)).max(1);
-        let scale_log2 = self.scale_log2();
-        ForwardParams {
-            q: self.q.to_param(),
-            k: self.k.to_param(),
-            v: self.v.to_param(),
-            out: self.out.to_param(),
-            lse: self.lse.map_or(0, |(address, _)| address),
-            batch: batch as i32,
-            heads: heads as i32,
-            group: group as i32,
-            q_len: q_len as i32,
-            kv_len: kv_len as i32,
-            q_tiles: self.q_tiles(kernel) as i32,
-            section_heads: (cached_kv_heads * group as u64).min((batch * heads) as u64) as i32,
-            scale_log2,
-            exact_scale_log2: f32::from_bits(scale_log2.to_bits().next_multiple_of(1 << 23)),
-        }
+    /// Every tensor whose rows are heads, with its name.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = (&'static str, &Operand)> + Clone {
+        let gradients =
+            self.gradients.iter().flat_map(|Gradients { d_out, of_inputs: [q, k, v] }| {
+                [("d_out", d_out), ("dq", q), ("dk", k), ("dv", v)]
+            });
+        [("the output", &self.out), ("q", &self.q), ("k", &self.k), ("v", &self.v)]
+            .into_iter()
+            .chain(gradients)
     }
 }

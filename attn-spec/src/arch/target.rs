@@ -99,6 +99,12 @@ impl Arch {
         (binary || (self.ptx && self.target.ptx_runs_on(device))).then_some((binary, self.target))
     }
 
+    /// The shared memory that a block may use on every device that this entry serves.
+    pub(crate) fn shared_limit(self) -> u32 {
+        let served = Architecture::ALL.iter().filter(|row| self.rank_on(row.sm).is_some());
+        served.map(|row| row.shared_bytes).min().unwrap_or(0)
+    }
+
     /// Reads any spelling of a number, without asking whether the architecture exists.
     fn read(text: &str) -> Option<Self> {
         let text = text.trim().to_ascii_lowercase();

@@ -186,7 +186,10 @@ impl<'a> Site<'a> {
     fn judge(&self, config: Config) -> Result<(Kernel, Risks<'a>), Vec<Refusal>> {
         let mut fewest: Option<Vec<Refusal>> = None;
         for target in self.arch.target.with_narrower() {
-            let kernel = Kernel::new(config, target);
+            let kernel = Kernel::new(
+                config,
+                Arch { target, ptx: self.arch.ptx && target == self.arch.target },
+            );
             let facts = self.known.with_kernel(&kernel);
             match judge(self.guards, &facts) {
                 Ok(pending) => return Ok((kernel, self.risks(&pending, &facts))),

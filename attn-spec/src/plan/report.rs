@@ -22,20 +22,29 @@ impl Cell {
         reason
     }
 
+    /// What the user should know of the kernel that is built, if it is slower than its mode suggests.
+    pub fn note(&self) -> Option<String> {
+        let kernel = self.kernels().next().filter(|kernel| kernel.is_emulated())?;
+        Some(format!(
+            "FP8 mma.sync is emulated on {}: ptxas turns each into conversions and two f16 MMAs, so expect no more than the speed of f16",
+            kernel.target.sm
+        ))
+    }
+
     fn warning(&self) -> Option<String> {
         let built = self.first_built();
-        match self.status() {
-            Status::Built => None,
-            Status::Fallback => {
-                Some(format!("falls back to {}: {}", self.overrides(&built?.config), self.reason()))
-            }
-            Status::Refused => Some(format!("is refused: {}", self.reason())),
-        }
+        let verdict = match self.status() {
+            Status::Built => return self.note().map(|note| format!("is built, but {note}")),
+            Status::Fallback => format!("falls back to {}", self.overrides(&built?.config)),
+            Status::Refused => "is refused".into(),
+        };
+        let note = self.note().map(|note| format!(". Also, {note}")).unwrap_or_default();
+        Some(format!("{verdict}: {}{note}", self.reason()))
     }
 }
 
 impl Plan {
-    /// One line for each skipped architecture, and for each kernel that is refused or replaced.
+    /// One line for each skipped architecture, and for each kernel that is refused, replaced or emulated.
     pub fn warnings(&self) -> Vec<String> {
         self.lines(|_| true)
     }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::text::{ParseError, normalise, quote, unknown};
-use crate::{Architecture, Kernel, Key, Settings, Sm, Target, Value, Version};
+use crate::{Architecture, HeadDim, Kernel, Key, Settings, Sm, Target, Value, Version};
 
 macro_rules! quantities {
     ($($(#[$doc:meta])* $quantity:ident = $name:literal,)+) => {
@@ -36,7 +36,7 @@ quantities! {
     Driver = "driver",
     /// The version of cuDNN, for the rules about it.
     Cudnn = "cudnn",
-    /// Queries in a sequence.
+    /// Queries in a sequence; the stated limit, if lengths vary.
     QLen = "q_len",
     /// Keys in a sequence.
     KvLen = "kv_len",
@@ -46,14 +46,24 @@ quantities! {
     QkDim = "qk_dim",
     /// The width of a head of V; it follows from `head_dim`.
     VDim = "v_dim",
+    /// The larger of those two.
+    WidestDim = "widest_dim",
+    /// The largest power of two that divides both.
+    DimFactor = "dim_factor",
+    /// Query heads for each KV head.
+    Group = "group",
     /// The largest power of two, in bytes, that divides every address and stride of the call.
     Alignment = "alignment",
     /// The smallest stride that any tensor of the call steps by, in elements.
     MinStride = "min_stride",
     /// The largest one, in bytes.
     MaxStrideBytes = "max_stride_bytes",
-    /// Tiles of queries in the call.
+    /// Blocks in the largest launch of the call.
     Blocks = "blocks",
+    /// The largest count that a kernel holds in 32 bits: of tokens, pages, or rows of a sequence.
+    Count = "count",
+    /// The splits of the keys that the caller asks for, by count or by size; else 0.
+    Splits = "splits",
     /// 1 if the softmax scale is positive, else 0.
     PositiveScale = "positive_scale",
     /// 1 if the kernel ships with its PTX, else 0.
@@ -74,6 +84,7 @@ impl Quantity {
         Self::QLen,
         Self::KvLen,
         Self::Batch,
+        Self::Group,
         Self::Alignment,
         Self::MinStride,
         Self::MaxStrideBytes,
@@ -131,7 +142,7 @@ impl Facts {
     pub fn with_kernel(mut self, kernel: &Kernel) -> Self {
         self.settings = Settings::from(&kernel.config);
         self.target = Some(kernel.target);
-        self.with(Quantity::SharedBytes, kernel.tile.shared_bytes.into())
+        self.with(Quantity::SharedBytes, kernel.shared_bytes().into())
     }
 
     /// These facts, and one more.
@@ -152,11 +163,19 @@ impl Facts {
 
     /// A number, if it is known.
     pub fn get(&self, quantity: Quantity) -> Option<u64> {
-        match (quantity, self.settings.get(Key::HeadDim)) {
-            (Quantity::QkDim, Some(Value::HeadDim(dim))) => Some(dim.qk.into()),
-            (Quantity::VDim, Some(Value::HeadDim(dim))) => Some(dim.v.into()),
-            _ => self.quantities[quantity as usize],
-        }
+        let given = self.quantities[quantity as usize];
+        let (None, Some(Value::HeadDim(HeadDim { qk, v }))) =
+            (given, self.settings.get(Key::HeadDim))
+        else {
+            return given;
+        };
+        Some(u64::from(match quantity {
+            Quantity::QkDim => qk,
+            Quantity::VDim => v,
+            Quantity::WidestDim => qk.max(v),
+            Quantity::DimFactor => (qk | v) & (qk | v).wrapping_neg(),
+            _ => return None,
+        }))
     }
 
     /// A version, if it is known.

@@ -6,6 +6,7 @@
 
 mod condition;
 mod facts;
+mod notation;
 mod range;
 mod table;
 
@@ -15,9 +16,10 @@ use serde::{Deserialize, Serialize};
 
 pub use condition::Condition;
 pub use facts::{Facts, Quantity};
+pub use notation::BuiltIn;
+pub(crate) use notation::{between, is, rule};
 pub use range::Range;
-pub use table::{BuiltIn, built_in};
-pub(crate) use table::{between, is, rule};
+pub use table::{built_in, preferences};
 
 use crate::text::distinct;
 use crate::{Key, Target};
@@ -64,7 +66,7 @@ impl Rule {
 
     /// Whether this is one of attn's own rules, and not a user's guard.
     pub fn is_built_in(&self) -> bool {
-        built_in().iter().any(|entry| entry.rule.id == self.id)
+        built_in().iter().chain(preferences()).any(|entry| entry.rule.id == self.id)
     }
 
     /// What the rule says before the facts are known, with their names in their places.

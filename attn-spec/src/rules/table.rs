@@ -9,25 +9,40 @@ use super::Condition::{
     ArchTooOld, ArchUnknown, DeviceCannotRun, Differ, DriverMajorTooOld, Exceeds, Lacks, NeedsJit,
     ToolkitLacks, ToolkitLacksTarget,
 };
-use super::{Condition, Quantity, Range, Rule};
-use crate::{Capability, Key, Value};
-
-/// One of attn's own rules, with its examples as `name=value` facts.
-#[derive(Clone, Debug)]
-pub struct BuiltIn {
-    /// The rule.
-    pub rule: Rule,
-    /// Facts that it refuses.
-    pub refused: Vec<String>,
-    /// Facts just outside it.
-    pub allowed: Vec<String>,
-}
+use super::Quantity;
+use super::notation::{BuiltIn, between, is, is_not, other_than, rule};
+use crate::{Capability, Key};
 
 /// Every rule about attn's own kernels.
 pub fn built_in() -> &'static [BuiltIn] {
-    static TABLE: LazyLock<Vec<BuiltIn>> =
-        LazyLock::new(|| [targets(), instructions(), kernels(), devices(), calls()].concat());
+    static TABLE: LazyLock<Vec<BuiltIn>> = LazyLock::new(|| {
+        [targets(), instructions(), types(), head_dims(), families(), options(), devices(), calls()]
+            .concat()
+    });
     &TABLE
+}
+
+/// Not refusals: a kernel that one of these applies to is passed over only if a later one, which is
+/// no fallback, can serve the call.
+pub fn preferences() -> &'static [BuiltIn] {
+    static TABLE: LazyLock<[BuiltIn; 1]> = LazyLock::new(|| {
+        let when = [
+            is(Key::Family, "wgmma"),
+            is(Key::Dtype, "f16 bf16"),
+            is(Key::Quant, "none"),
+            between(Quantity::Group, ">=2"),
+            between(Quantity::QLen, "<=16"),
+            between(Quantity::KvLen, ">=256"),
+        ];
+        [rule("decoding-prefers-mma", when)
+            .because("with few queries the time goes on reading K and V, and the mma kernel reads them once for all {group} heads that share them")
+            .remedy("none is needed; `family: wgmma` overrides this")
+            .around(
+                "family=wgmma dtype=f16 quant=none group=2 q_len=16 kv_len=256",
+                "family=mma dtype=e4m3 quant=int8_fp8 group=1 q_len=17 kv_len=255",
+            )]
+    });
+    &*TABLE
 }
 
 /// Rules that need only the target and the toolkit. They skip a whole architecture.
@@ -56,7 +71,7 @@ fn instructions() -> Vec<BuiltIn> {
     vec![
         rule("mma-needs-sm80", [is(Key::Family, "mma"), Lacks(Capability::Mma)])
             .because("the tensor-core kernels need sm_80 or later, and this is {arch}")
-            .remedy("use an Ampere or later GPU, or limit the variant with `archs`")
+            .remedy("add `otherwise: [{ family: portable }]`, which is slow, or limit the variant with `archs`")
             .examples(["family=mma arch=7.5"], ["family=mma arch=8.0", "family=portable arch=7.5"]),
         rule("wgmma-needs-sm90a", [is(Key::Family, "wgmma"), Lacks(Capability::Wgmma)])
             .because("wgmma exists only on sm_90a, and this is {arch}")
@@ -69,6 +84,14 @@ fn instructions() -> Vec<BuiltIn> {
             .because("FP8 tensor cores need sm_89 or later, and this is {arch}")
             .remedy("use f16 or bf16 there, and limit this variant with `archs`")
             .examples(["dtype=e4m3 arch=8.7"], ["dtype=e4m3 arch=8.9", "dtype=f16 arch=8.7"]),
+        rule("fp8-needs-cuda-12.4", [is(Key::Dtype, "e4m3"), ToolkitLacks(Capability::Fp8Mma)])
+            .because("FP8 MMA needs CUDA 12.4 or later, and the toolkit is {toolkit}")
+            .remedy("use a newer toolkit; `attn toolkit install` fetches one")
+            .around("dtype=e4m3 arch=8.9 toolkit=12.3", "dtype=f16 toolkit=12.4"),
+        rule("int8-fp8-needs-cuda-12.4", [is(Key::Quant, "int8_fp8"), ToolkitLacks(Capability::Fp8Mma)])
+            .because("FP8 MMA needs CUDA 12.4 or later, and the toolkit is {toolkit}")
+            .remedy("use a newer toolkit, or add `otherwise: [{ quant: int8_f16, accum: fp32 }]`")
+            .around("quant=int8_fp8 arch=8.9 toolkit=12.3", "quant=int8_f16 toolkit=12.4"),
         rule("int8-fp8-needs-sm89", [is(Key::Quant, "int8_fp8"), Lacks(Capability::Fp8Mma)])
             .because("int8_fp8 needs the FP8 tensor cores of sm_89 or later, and this is {arch}")
             .remedy("add `otherwise: [{ quant: int8_f16, accum: fp32 }]`")
@@ -96,46 +119,240 @@ fn instructions() -> Vec<BuiltIn> {
     ]
 }
 
-/// Rules about options for which attn has no kernel.
-fn kernels() -> Vec<BuiltIn> {
-    let only = |key: Key, offered: &str, example: &str| {
-        rule(&format!("no-kernel-for-{}", key.name().replace('_', "-")), [is_not(key, offered)])
-            .because(&format!("attn has no kernel for `{key}: {{{key}}}`"))
-            .remedy(&format!("set `{key}` to {}", offered.replace(' ', " or ")))
+/// Rules about dtypes, quantisation and accumulation.
+fn types() -> Vec<BuiltIn> {
+    use Key::{Accum, Dtype, KvDtype, OutDtype, Quant};
+    let pairing = |quant: &str, offered: &str, other: &str| {
+        rule(
+            &format!("accum-for-{}", quant.replace('_', "-")),
+            [is(Quant, quant), is_not(Accum, offered)],
+        )
+        .because(&format!("`accum: {{accum}}` does not go with `quant: {quant}`"))
+        .remedy(&format!("set `accum` to {}", offered.replace(' ', " or ")))
+        .around(
+            &format!("quant={quant} accum={other}"),
+            &format!("quant={} accum=fp32", if quant == "none" { "int8_f16" } else { "none" }),
+        )
+    };
+    vec![
+        rule("mixed-out-dtype", [is(Dtype, "f16 bf16 f32"), Differ(OutDtype, Dtype)])
+            .because("attn has no kernel for `out_dtype: {out_dtype}` with `dtype: {dtype}`")
+            .remedy("leave `out_dtype` out, so that it follows `dtype`")
             .examples(
-                [format!("{key}={example}")],
-                offered.split(' ').map(|value| format!("{key}={value}")),
+                ["dtype=f16 out_dtype=bf16"],
+                ["dtype=f16 out_dtype=f16", "dtype=e4m3 out_dtype=bf16"],
+            ),
+        rule("fp8-out-dtype", [is(Dtype, "e4m3 mxfp8"), is_not(OutDtype, "f16 bf16 e4m3")])
+            .because("an FP8 kernel cannot write {out_dtype}")
+            .remedy("set `out_dtype` to f16, bf16 or e4m3")
+            .around("dtype=e4m3 out_dtype=f32", "dtype=f32 out_dtype=bf16"),
+        rule("mixed-kv-dtype", [Differ(KvDtype, Dtype), is_not(KvDtype, "e4m3")])
+            .because("attn has no kernel for `kv_dtype: {kv_dtype}` with `dtype: {dtype}`")
+            .remedy("leave `kv_dtype` out, so that it follows `dtype`, or set it to e4m3")
+            .around("dtype=f16 kv_dtype=bf16", "kv_dtype=f16 kv_dtype=e4m3"),
+        rule("fp8-cache-dtype", [is(KvDtype, "e4m3"), is(Dtype, "f32 mxfp8")])
+            .because("e4m3 keys and values cannot go with {dtype} queries")
+            .remedy("set `dtype` to f16, bf16 or e4m3, or leave `kv_dtype` out")
+            .around("dtype=f32 kv_dtype=e4m3", "dtype=f16 kv_dtype=f32"),
+        rule("quant-needs-16-bit-input", [is_not(Quant, "none"), is_not(KvDtype, "f16 bf16")])
+            .because("`quant: {quant}` starts from f16 or bf16, and the keys are {kv_dtype}")
+            .remedy("leave `quant` out, or give f16 or bf16")
+            .around("quant=int8_f16 kv_dtype=e4m3", "quant=none kv_dtype=f16"),
+        pairing("none", "fp32 fp16 fp16+fp32", "fp32+fp32"),
+        pairing("int8_f16", "fp32 fp16 fp16+fp32", "fp32+fp16"),
+        pairing("int8_fp8", "fp32 fp32+fp32 fp32+fp16", "fp16"),
+        rule(
+            "f16-sums-need-f16",
+            [is(Quant, "none"), is(Accum, "fp16 fp16+fp32"), is_not(KvDtype, "f16")],
+        )
+        .because("tensor cores sum into f16 only from f16, and the values are {kv_dtype}")
+        .remedy("set `accum` to fp32, or `dtype` to f16")
+        .around("quant=none accum=fp16 kv_dtype=bf16", "quant=int8_f16 accum=fp32 kv_dtype=f16"),
+    ]
+}
+
+/// Rules about the head dims that tensor cores take.
+fn head_dims() -> Vec<BuiltIn> {
+    use Key::{Backward, Dtype, Family, HeadDim, KvDtype, Quant};
+    use Quantity::{DimFactor, WidestDim};
+    let on_tensor_cores = || is_not(Family, "portable");
+    vec![
+        rule("head-dim-not-multiple-of-8", [on_tensor_cores(), between(DimFactor, "<8")])
+            .because("tensor-core kernels need a head dim that is a multiple of 8, and this is {head_dim}")
+            .remedy("pad the heads with zeros, or use `family: portable`, which is slow")
+            .around("family=mma head_dim=100", "family=portable head_dim=104"),
+        rule("head-dim-too-wide", [on_tensor_cores(), between(WidestDim, ">256"), is_not(HeadDim, "512 576/512")])
+            .because("above 256, tensor-core kernels take only the head dims 512 and 576/512, and this is {head_dim}")
+            .remedy("pad the heads with zeros to one of those, or use `family: portable`, which is slow")
+            .around("family=mma head_dim=264", "family=portable head_dim=256 head_dim=576/512"),
+        rule("fp8-head-dim", [is(KvDtype, "e4m3"), between(DimFactor, "<16")])
+            .because("rows of e4m3 move 16 elements at a time, and the head dim is {head_dim}")
+            .remedy("pad the heads with zeros to a multiple of 16")
+            .around("kv_dtype=e4m3 head_dim=72", "kv_dtype=f16 head_dim=80"),
+        rule("fp8-head-dim-too-wide", [is(Dtype, "e4m3"), between(WidestDim, ">256")])
+            .because("e4m3 queries take head dims up to 256, and this is {head_dim}")
+            .remedy("use f16 or bf16 queries with `kv_dtype: e4m3`")
+            .around("dtype=e4m3 head_dim=512", "dtype=f16 head_dim=256"),
+        rule("mxfp8-head-dim", [is(Dtype, "mxfp8"), is_not(HeadDim, "64 128")])
+            .because("mxfp8 takes the head dims 64 and 128, and this is {head_dim}")
+            .remedy("pad the heads with zeros, or use `dtype: e4m3`")
+            .around("dtype=mxfp8 head_dim=96", "dtype=e4m3 head_dim=128"),
+        rule("quant-head-dim", [is_not(Quant, "none"), is_not(HeadDim, "64 128")])
+            .because("`quant: {quant}` takes the head dims 64 and 128, and this is {head_dim}")
+            .remedy("pad the heads with zeros, or add `otherwise: [{ quant: none, accum: fp32 }]`")
+            .around("quant=int8_f16 head_dim=96", "quant=none head_dim=128"),
+        rule("backward-head-dim", [is(Backward, "true"), between(WidestDim, ">256")])
+            .because("the backward pass takes head dims up to 256, and this is {head_dim}")
+            .remedy("use more heads that are narrower")
+            .around("backward=true head_dim=512", "backward=false head_dim=256"),
+    ]
+}
+
+/// Rules about what one family has not opted in to.
+fn families() -> Vec<BuiltIn> {
+    use Key::{
+        Accum, Alibi, Backward, Bias, Dropout, Dtype, Family, HeadDim, KvDtype, Layout, Quant,
+        SplitKv,
+    };
+    // The family, in the `setting` given, takes only the `offered` values of `key`.
+    let only = |family: &str, setting: &[(Key, &str)], key: Key, offered: &str, example: &str| {
+        let scope: String = setting
+            .iter()
+            .map(|(key, values)| format!(" with `{key}: {}`", values.replace(' ', " or ")))
+            .collect();
+        let first = |values: &str| values.split(' ').next().unwrap_or_default().to_owned();
+        let inside: String =
+            setting.iter().map(|(key, values)| format!(" {key}={}", first(values))).collect();
+        let outside: String = setting
+            .iter()
+            .map(|&(key, values)| format!(" {key}={}", other_than(key, values)))
+            .collect();
+        let id: String =
+            setting.iter().take(1).map(|(_, values)| format!("-for-{}", first(values))).collect();
+        let when = setting.iter().map(|&(key, values)| is(key, values));
+        rule(
+            &format!("{family}-{key}{id}").replace('_', "-"),
+            [is(Family, family)]
+                .into_iter()
+                .chain(when)
+                .chain([is_not(key, offered)])
+                .collect::<Vec<_>>(),
+        )
+        .because(&format!("the {family} family has no kernel for `{key}: {{{key}}}`{scope}"))
+        .remedy(&format!("use `family: auto`, or set `{key}` to {}", offered.replace(' ', " or ")))
+        .around(
+            &format!("family={family}{inside} {key}={example}"),
+            &format!("family=mma{outside} {key}={}", first(offered)),
+        )
+    };
+    let (wide, unquantised) = ((Dtype, "f16 bf16"), (Quant, "none"));
+    vec![
+        rule("f32-needs-portable", [is(Dtype, "f32"), is_not(Family, "portable")])
+            .because("tensor cores would round f32 to fewer bits")
+            .remedy("use f16 or bf16, or `family: portable`, which is slow")
+            .around("dtype=f32 family=mma", "dtype=f16 family=portable"),
+        only("wgmma", &[], Layout, "dense varlen", "paged"),
+        only("wgmma", &[], HeadDim, "64 128 256 192/128", "96"),
+        only("wgmma", &[], Alibi, "false", "true"),
+        only("wgmma", &[], Bias, "false", "true"),
+        only("wgmma", &[], Dropout, "false", "true"),
+        only("wgmma", &[], Quant, "none int8_fp8", "int8_f16"),
+        only("wgmma", &[unquantised], Accum, "fp32", "fp16"),
+        only("wgmma", &[(Quant, "int8_fp8")], Accum, "fp32+fp32", "fp32"),
+        only("wgmma", &[wide], KvDtype, "f16 bf16", "e4m3"),
+        only("wgmma", &[wide, unquantised], SplitKv, "false", "true"),
+        only("wgmma", &[(Dtype, "e4m3")], HeadDim, "64 128", "256"),
+        only("portable", &[], KvDtype, "f16 bf16 f32", "e4m3"),
+        only("portable", &[], Quant, "none", "int8_f16"),
+        only("portable", &[], Accum, "fp32", "fp16"),
+        only("portable", &[], Backward, "false", "true"),
+    ]
+}
+
+/// Rules about options that no kernel has together.
+fn options() -> Vec<BuiltIn> {
+    use Key::{Accum, Alibi, Backward, Bias, Dropout, Dtype, KvDtype, Layout, Quant, Softcap};
+    let clash = |id: &str, [(a, of_a), (b, of_b)]: [(Key, &str); 2], why: &str, remedy: &str| {
+        let first = |values: &str| values.split(' ').next().unwrap_or_default().to_owned();
+        rule(id, [is(a, of_a), is(b, of_b)])
+            .because(&format!("`{a}: {{{a}}}` cannot go with `{b}: {{{b}}}`: {why}"))
+            .remedy(remedy)
+            .around(
+                &format!("{a}={} {b}={}", first(of_a), first(of_b)),
+                &format!("{a}={} {b}={}", other_than(a, of_a), other_than(b, of_b)),
             )
     };
-    let same_as_dtype = |key: Key| {
-        rule(&format!("mixed-{}", key.name().replace('_', "-")), [Differ(key, Key::Dtype)])
-            .because(&format!("attn has no kernel for `{key}: {{{key}}}` with `dtype: {{dtype}}`"))
-            .remedy(&format!("leave `{key}` out, so that it follows `dtype`"))
-            .examples([format!("dtype=f16 {key}=bf16")], [format!("dtype=f16 {key}=f16")])
+    let (int8, fp8, backward) =
+        ((Quant, "int8_f16 int8_fp8"), (Dtype, "e4m3 mxfp8"), (Backward, "true"));
+    let unquantise = "leave `quant` out, or add `otherwise: [{ quant: none, accum: fp32 }]`";
+    let in_integers = |key: Key| {
+        clash(
+            &format!("quant-with-{key}"),
+            [int8, (key, "true")],
+            "int8 scores reach the softmax unconverted",
+            unquantise,
+        )
     };
-    let mut rules = vec![
-        only(Key::Dtype, "f16 bf16", "f32"),
-        same_as_dtype(Key::OutDtype),
-        same_as_dtype(Key::KvDtype),
-        only(Key::HeadDim, "64 128 256", "192/128"),
-        only(Key::Quant, "none", "int8_f16"),
-        only(Key::Accum, "fp32", "fp16"),
-        only(Key::Mask, "none causal causal_top_left", "window"),
-        only(Key::Layout, "dense", "varlen"),
-        only(Key::Softmax, "vanilla", "learnable"),
-        only(Key::Family, "auto mma wgmma", "portable"),
-    ];
-    let flags = [
-        Key::Softcap,
-        Key::Alibi,
-        Key::Bias,
-        Key::Dropout,
-        Key::MaxLogit,
-        Key::SplitKv,
-        Key::Backward,
-    ];
-    rules.extend(flags.map(|key| only(key, "false", "true")));
-    rules
+    let no_gradient = "rounding to 8 bits has no gradient";
+    vec![
+        in_integers(Softcap),
+        in_integers(Alibi),
+        in_integers(Bias),
+        clash(
+            "quant-with-pages",
+            [int8, (Layout, "paged")],
+            "every call would quantise the whole cache",
+            "leave `quant` out, and keep the cache in 8 bits with `kv_dtype: e4m3`",
+        ),
+        clash(
+            "quant-with-dropout",
+            [int8, (Dropout, "true")],
+            "dropout is for training",
+            unquantise,
+        ),
+        clash(
+            "fp8-with-dropout",
+            [(KvDtype, "e4m3 mxfp8"), (Dropout, "true")],
+            "dropout is for training",
+            "train in f16 or bf16",
+        ),
+        clash(
+            "fp8-with-bias",
+            [fp8, (Bias, "true")],
+            "a bias has the dtype of Q",
+            "use f16 or bf16 queries",
+        ),
+        clash(
+            "mxfp8-layout",
+            [(Dtype, "mxfp8"), (Layout, "varlen paged")],
+            "a block of V's scales would span sequences",
+            "use `layout: dense`, or `dtype: e4m3`",
+        ),
+        clash(
+            "backward-with-pages",
+            [backward, (Layout, "paged")],
+            "sequences may share pages, and so their gradients",
+            "pack K and V for training, with `layout: varlen`",
+        ),
+        clash(
+            "backward-with-quant",
+            [backward, int8],
+            no_gradient,
+            "leave `quant` out of the variant that trains",
+        ),
+        clash(
+            "backward-with-fp8",
+            [backward, (KvDtype, "e4m3 mxfp8")],
+            no_gradient,
+            "train in f16 or bf16",
+        ),
+        clash(
+            "backward-with-f16-sums",
+            [backward, (Accum, "fp16 fp16+fp32")],
+            "gradients are summed in f32 only",
+            "set `accum` to fp32",
+        ),
+    ]
 }
 
 /// Rules that are decided when a kernel is loaded.
@@ -177,10 +394,10 @@ fn calls() -> Vec<BuiltIn> {
             .examples([format!("{name}=1073741824")], [format!("{name}=1073741823")])
     };
     vec![
-        rule("misaligned", [between(Quantity::Alignment, "<16")])
+        rule("misaligned", [is_not(Key::Family, "portable"), between(Quantity::Alignment, "<16")])
             .because("an address or a stride is a multiple of only {alignment} B, and the kernels move 16 B at a time")
             .remedy("start each tensor, and keep each of its strides, on a multiple of 16 B")
-            .examples(["alignment=8"], ["alignment=16"]),
+            .around("family=mma alignment=8", "family=portable alignment=16"),
         rule("scale-not-positive", [between(Quantity::PositiveScale, "0")])
             .because("the kernels take a row's maximum before scaling, which needs a positive scale")
             .remedy("pass a positive scale, and negate or zero Q")
@@ -199,6 +416,22 @@ fn calls() -> Vec<BuiltIn> {
                 ["family=wgmma max_stride_bytes=1099511627776"],
                 ["family=wgmma max_stride_bytes=1099511627760", "family=mma max_stride_bytes=1099511627776"],
             ),
+        rule("tma-packed-stride-too-large", [is(Key::Family, "wgmma"), is(Key::Layout, "varlen"), between(Quantity::MaxStrideBytes, ">=4294967296")])
+            .because("a stride is {max_stride_bytes} B, and the map of a packed tensor begins a tile before its address")
+            .remedy("use `family: auto`, which takes the mma kernel for such a call")
+            .around("family=wgmma layout=varlen max_stride_bytes=4294967296", "family=mma layout=dense max_stride_bytes=4294967280"),
+        rule("splits-need-split-kv", [is(Key::SplitKv, "false"), between(Quantity::Splits, ">=1")])
+            .because("the call asks for splits, and this kernel has `split_kv: false`")
+            .remedy("set `split_kv: true`, or leave the splits automatic")
+            .around("split_kv=false splits=1", "split_kv=true splits=0"),
+        rule("too-many-splits", [between(Quantity::Splits, ">=65536")])
+            .because("the call asks for {splits} splits, and a grid holds 65,535")
+            .remedy("ask for fewer or larger splits, or state a lower `max_kv_len`")
+            .around("splits=65536", "splits=65535"),
+        rule("count-too-large", [between(Quantity::Count, ">=1073741824")])
+            .because("the call has {count} tokens, pages, sequences or rows of one sequence, and the kernels count below 2^30")
+            .remedy("split the call")
+            .around("count=1073741824", "count=1073741823"),
         length(Quantity::QLen),
         length(Quantity::KvLen),
         rule("too-many-blocks", [between(Quantity::Blocks, ">=2147483648")])
@@ -206,49 +439,4 @@ fn calls() -> Vec<BuiltIn> {
             .remedy("split the batch")
             .examples(["blocks=2147483648"], ["blocks=2147483647"]),
     ]
-}
-
-pub(crate) fn rule(id: &str, when: impl Into<Vec<Condition>>) -> BuiltIn {
-    let rule =
-        Rule { id: id.into(), when: when.into(), reason: String::new(), remedy: String::new() };
-    BuiltIn { rule, refused: Vec::new(), allowed: Vec::new() }
-}
-
-impl BuiltIn {
-    pub(crate) fn because(mut self, reason: &str) -> Self {
-        self.rule.reason = reason.into();
-        self
-    }
-
-    pub(crate) fn remedy(mut self, remedy: &str) -> Self {
-        self.rule.remedy = remedy.into();
-        self
-    }
-
-    pub(crate) fn examples(
-        mut self,
-        refused: impl IntoIterator<Item: Into<String>>,
-        allowed: impl IntoIterator<Item: Into<String>>,
-    ) -> Self {
-        self.refused = refused.into_iter().map(Into::into).collect();
-        self.allowed = allowed.into_iter().map(Into::into).collect();
-        self
-    }
-}
-
-fn values(key: Key, names: &str) -> Vec<Value> {
-    names.split(' ').map(|name| key.parse(name).expect("the table spells values right")).collect()
-}
-
-pub(crate) fn is(key: Key, names: &str) -> Condition {
-    Condition::Is(key, values(key, names))
-}
-
-fn is_not(key: Key, names: &str) -> Condition {
-    Condition::IsNot(key, values(key, names))
-}
-
-pub(crate) fn between(quantity: Quantity, comparisons: &str) -> Condition {
-    let ranges = Range::parse(quantity, comparisons).expect("the table spells comparisons right");
-    Condition::Within(quantity, ranges)
 }

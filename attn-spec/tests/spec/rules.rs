@@ -1,12 +1,12 @@
 use attn_spec::cudnn::{self, Answer, Call};
-use attn_spec::rules::{BuiltIn, Condition, Quantity, Range, built_in, judge};
+use attn_spec::rules::{BuiltIn, Condition, Quantity, Range, built_in, judge, preferences};
 use attn_spec::text::distinct;
 use attn_spec::{Dtype, HeadDim, Layout, Softmax, Status, Version};
 
 use crate::{facts, guard, plan_with, variant};
 
 fn every_rule() -> impl Iterator<Item = &'static BuiltIn> {
-    built_in().iter().chain(cudnn::rules().iter().map(|(entry, _)| entry))
+    built_in().iter().chain(preferences()).chain(cudnn::rules().iter().map(|(entry, _)| entry))
 }
 
 #[test]
@@ -50,15 +50,7 @@ fn every_range_ends_exactly_where_it_says() {
     for BuiltIn { rule, refused, .. } in every_rule() {
         for condition in &rule.when {
             let Condition::Within(quantity, ranges) = condition else { continue };
-            let applies = |value: u64| match quantity {
-                Quantity::QkDim => {
-                    rule.applies(&facts(&format!("{} head_dim={value}/64", refused[0])))
-                }
-                Quantity::VDim => {
-                    rule.applies(&facts(&format!("{} head_dim=64/{value}", refused[0])))
-                }
-                _ => rule.applies(&facts(&refused[0]).with(*quantity, value)),
-            };
+            let applies = |value: u64| rule.applies(&facts(&refused[0]).with(*quantity, value));
             for Range { min, max } in ranges {
                 assert!(
                     *min == 0 || (applies(min - 1), applies(*min)) == (Some(false), Some(true)),

@@ -1,6 +1,9 @@
 //! The safetensors files that `attn run` reads and writes.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::path::Path;
+use std::str::FromStr;
 
 use attn_build::files::write_whole;
 use attn_spec::Dtype;
@@ -9,8 +12,8 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype as Stored, SafeTensors};
 
 use crate::failure::{Failure, Result};
+use crate::host::HostTensor;
 use crate::output::tell;
-use crate::tensor::HostTensor;
 
 const DTYPES: [(Stored, Dtype); 4] = [
     (Stored::F16, Dtype::F16),
@@ -20,13 +23,25 @@ const DTYPES: [(Stored, Dtype); 4] = [
 ];
 
 /// Metadata that would change the result, and so must never be passed over.
-const OPTIONS: [&str; 4] = ["softcap", "splits", "window_left", "window_right"];
+const OPTIONS: [&str; 9] = [
+    "scale",
+    "softcap",
+    "splits",
+    "split_size",
+    "window_left",
+    "window_right",
+    "dropout",
+    "seed",
+    "offset",
+];
 
 /// An input file that is known to be whole.
 pub(super) struct Input<'a> {
     name: String,
     tensors: SafeTensors<'a>,
-    metadata: std::collections::HashMap<String, String>,
+    metadata: HashMap<String, String>,
+    /// The names that have been asked for.
+    used: RefCell<Vec<&'static str>>,
 }
 
 impl<'a> Input<'a> {
@@ -41,49 +56,85 @@ impl<'a> Input<'a> {
             .metadata()
             .clone()
             .unwrap_or_default();
-        Ok(Self { tensors: SafeTensors::deserialize(bytes).map_err(damaged)?, metadata, name })
+        let tensors = SafeTensors::deserialize(bytes).map_err(damaged)?;
+        Ok(Self { tensors, metadata, name, used: RefCell::default() })
     }
 
-    fn wrong(&self, problem: String) -> Failure {
+    pub(super) fn wrong(&self, problem: impl std::fmt::Display) -> Failure {
         Failure::input(format!("{}: {problem}", self.name))
     }
 
-    pub(super) fn tensor(&self, name: &str) -> Result<HostTensor> {
-        let tensor = self
-            .tensors
-            .tensor(name)
-            .map_err(|_| self.wrong(format!("the tensor `{name}` is missing")))?;
+    /// Whether it has a tensor or metadata of this name.
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.tensors.tensor(name).is_ok() || self.metadata.contains_key(name)
+    }
+
+    pub(super) fn view(&self, name: &'static str) -> Result<TensorView<'a>> {
+        self.used.borrow_mut().push(name);
+        self.tensors.tensor(name).map_err(|_| self.wrong(format!("the tensor `{name}` is missing")))
+    }
+
+    /// `axes` names those that it must have. Three are given a batch of 1.
+    pub(super) fn tensor(&self, name: &'static str, axes: &[&str]) -> Result<HostTensor> {
+        let tensor = self.view(name)?;
         let dtype =
             DTYPES.iter().find(|(stored, _)| *stored == tensor.dtype()).map(|&(_, dtype)| dtype);
         let dtype = dtype.ok_or_else(|| {
             self.wrong(format!("`{name}` is {}, which no kernel reads", tensor.dtype()))
         })?;
-        let shape = tensor.shape().try_into();
-        let shape = shape.map_err(|_| {
-            self.wrong(format!(
-                "`{name}` is {:?}, and must be [batch, seq, heads, dim]",
-                tensor.shape()
-            ))
-        })?;
+        if tensor.shape().len() != axes.len() {
+            return Err(self.wrong(format!(
+                "`{name}` is {:?}, and must be [{}]",
+                tensor.shape(),
+                axes.join(", ")
+            )));
+        }
+        let mut shape = [1; 4];
+        shape[4 - axes.len()..].copy_from_slice(tensor.shape());
         Ok(HostTensor { dtype, shape, bytes: tensor.data().to_vec() })
     }
 
-    pub(super) fn scale(&self) -> Result<Option<f32>> {
+    /// A tensor of one of these dtypes, with `rank` axes.
+    pub(super) fn array(
+        &self,
+        name: &'static str,
+        dtypes: &[Stored],
+        rank: usize,
+    ) -> Result<TensorView<'a>> {
+        let tensor = self.view(name)?;
+        let (dtype, shape) = (tensor.dtype(), tensor.shape());
+        // PyTorch saves one number without an axis.
+        if !dtypes.contains(&dtype) || shape.len().max(1) != rank {
+            return Err(self.wrong(format!(
+                "`{name}` is {dtype} {shape:?}, and must be {} with {rank} axes",
+                dtypes[0]
+            )));
+        }
+        Ok(tensor)
+    }
+
+    pub(super) fn number<T: FromStr>(&self, name: &'static str) -> Result<Option<T>> {
+        self.used.borrow_mut().push(name);
+        let kind = if "0.5".parse::<T>().is_ok() { "number" } else { "whole number from 0" };
         let parse = |text: &String| {
             text.trim()
                 .parse()
-                .map_err(|_| self.wrong(format!("the scale {} is not a number", quote(text))))
+                .map_err(|_| self.wrong(format!("the {name} {} is not a {kind}", quote(text))))
         };
-        self.metadata.get("scale").map(parse).transpose()
+        self.metadata.get(name).map(parse).transpose()
     }
 
-    /// Fails if the file holds something that the call would leave unused.
+    pub(super) fn needed_number<T: FromStr>(&self, name: &'static str) -> Result<T> {
+        self.number(name)?
+            .ok_or_else(|| self.wrong(format!("the variant needs `{name}` in the metadata")))
+    }
+
+    /// Fails if the file holds something that the call has left unused.
     pub(super) fn check_all_used(&self) -> Result {
-        let tensors =
-            self.tensors.names().into_iter().filter(|name| !["q", "k", "v"].contains(name));
-        if let Some(unused) = tensors
-            .chain(OPTIONS.into_iter().filter(|&name| self.metadata.contains_key(name)))
-            .min()
+        let options = OPTIONS.into_iter().filter(|&name| self.metadata.contains_key(name));
+        let names = self.tensors.names().into_iter().chain(options);
+        if let Some(unused) =
+            names.filter(|name| !self.used.borrow().iter().any(|used| used == name)).min()
         {
             return Err(self.wrong(format!(
                 "the variant has no use for {}; remove it, or choose a variant that has",
@@ -91,8 +142,10 @@ impl<'a> Input<'a> {
             )));
         }
         // PyTorch writes `format`.
-        for name in
-            self.metadata.keys().filter(|name| !["scale", "format"].contains(&name.as_str()))
+        for name in self
+            .metadata
+            .keys()
+            .filter(|&name| name != "format" && !OPTIONS.contains(&name.as_str()))
         {
             tell(
                 "warning",
@@ -103,18 +156,20 @@ impl<'a> Input<'a> {
     }
 }
 
-pub(super) fn write(path: &Path, out: &HostTensor, lse: &[u8]) -> Result {
-    let [batch, q_len, heads, _] = out.shape;
-    let stored = DTYPES
-        .iter()
-        .find(|(_, dtype)| *dtype == out.dtype)
-        .map_or(Stored::U8, |&(stored, _)| stored);
-    let serialise = || {
-        let out = TensorView::new(stored, out.shape.to_vec(), &out.bytes)?;
-        safetensors::serialize(
-            [("out", out), ("lse", TensorView::new(Stored::F32, vec![batch, heads, q_len], lse)?)],
-            None,
-        )
-    };
-    Ok(write_whole(path, &serialise().map_err(Failure::failed)?)?)
+/// A packed call's results have no batch axis.
+pub(super) fn write(path: &Path, results: &[(&str, HostTensor)], is_packed: bool) -> Result {
+    let views = results.iter().map(|(name, tensor)| {
+        let absent_axes = match *name {
+            "max_logit" | "d_sinks" => 3,
+            _ => usize::from(*name == "lse") + usize::from(is_packed),
+        };
+        let stored = DTYPES
+            .iter()
+            .find(|(_, dtype)| *dtype == tensor.dtype)
+            .map_or(Stored::U8, |&(stored, _)| stored);
+        TensorView::new(stored, tensor.shape[absent_axes..].to_vec(), &tensor.bytes)
+            .map(|view| (name, view))
+    });
+    let views: Vec<_> = views.collect::<std::result::Result<_, _>>().map_err(Failure::failed)?;
+    Ok(write_whole(path, &safetensors::serialize(views, None).map_err(Failure::failed)?)?)
 }

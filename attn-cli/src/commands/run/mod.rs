@@ -1,22 +1,22 @@
+mod call;
 mod file;
 
 use std::path::PathBuf;
 
-use attn_runtime::request::Options;
 use attn_spec::text::{distinct, list, quote};
-use attn_spec::{HeadDim, Key, Plan, Settings, Value};
+use attn_spec::{Key, Plan, Settings};
 
+use crate::device_call::DeviceCall;
 use crate::failure::{Failure, Result};
 use crate::gpu::{Gpu, Source};
 use crate::output::print;
-use crate::tensor::{DeviceCall, HostTensor};
 use crate::variants_file::VariantsFile;
 use file::Input;
 
 /// Build for the present device, and run one call from a safetensors file
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// Holds q, k and v as [batch, seq, heads, dim], and may give `scale` in its metadata
+    /// Holds q, k and v, and whatever else the variant takes
     #[arg(value_name = "INPUT.safetensors")]
     input: PathBuf,
     /// Options that the tensors do not settle, such as mask=causal
@@ -25,7 +25,7 @@ pub(crate) struct Arguments {
     /// The variant, if more than one fits the tensors
     #[arg(long, value_name = "NAME")]
     variant: Option<String>,
-    /// Where to write `out` and `lse`
+    /// Where to write `out`, `lse` and any other results
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
     #[command(flatten)]
@@ -41,46 +41,31 @@ pub(crate) fn run(variants: &VariantsFile, arguments: &Arguments) -> Result {
 
     let mut tensors = None;
     let catalogue = gpu.catalogue(kernels, |plan| {
-        let [q, k, v] = ["q", "k", "v"].map(|name| input.tensor(name));
-        let [q, k, v] = &*tensors.insert([q?, k?, v?]);
-        keep_one_config(plan, arguments.variant.as_deref(), wanted(&arguments.options, [q, k, v])?)
+        let (inputs, settings) = call::read_inputs(&input)?;
+        tensors = Some(inputs);
+        keep_one_config(
+            plan,
+            arguments.variant.as_deref(),
+            wanted(&arguments.options, settings)?,
+            &input,
+        )
     })?;
     let plan = &catalogue.manifest.plan;
-    let (Some([q, k, v]), Some(cell)) = (&tensors, plan.cells.first()) else {
+    let (Some(inputs), Some(cell)) = (tensors, plan.cells.first()) else {
         return Err(Failure::failed("no kernel was chosen"));
     };
     let engine = gpu.load(&catalogue, &plan.table(&cell.variant, |_| true))?;
-    input.check_all_used()?;
+    let on_host = call::read(&input, inputs, &cell.config)?;
 
-    let call = DeviceCall::new(
-        &gpu,
-        [q, k, v],
-        cell.config.out_dtype,
-        Options { mask: None, scale: input.scale()? },
-    )?;
-    let kernel = call.launch(&engine)?;
-    let (out, lse) = call.results()?;
-    file::write(&arguments.out, &out, &lse)?;
-    print(match kernel {
-        Some(kernel) => format!("ran {} on {}", kernel.name(), gpu.name),
-        None => "the output is empty, so nothing was launched".into(),
-    })
+    let call = DeviceCall::new(&gpu, &engine, &cell.config, &on_host)?;
+    let kernel = call.forward()?;
+    call.backward()?;
+    file::write(&arguments.out, &call.results()?, on_host.is_packed())?;
+    print(format!("ran {} on {}", kernel.name(), gpu.name))
 }
 
-/// What the tensors and the command line say of the kernel.
-fn wanted(options: &[(String, String)], [q, k, v]: [&HostTensor; 3]) -> Result<Settings> {
-    if q.shape[3] != k.shape[3] {
-        return Err(Failure::input(format!(
-            "q and k must agree in head dim, and are {:?} and {:?}",
-            q.shape, k.shape
-        )));
-    }
-    let width = |tensor: &HostTensor| tensor.shape[3].try_into().unwrap_or(u32::MAX);
-    let mut settings = Settings::from_iter([
-        (Key::Dtype, Value::Dtype(q.dtype)),
-        (Key::KvDtype, Value::Dtype(k.dtype)),
-        (Key::HeadDim, Value::HeadDim(HeadDim { qk: width(q), v: width(v) })),
-    ]);
+/// What the tensors say of the kernel, with what the command line does.
+fn wanted(options: &[(String, String)], mut settings: Settings) -> Result<Settings> {
     for (name, text) in options {
         let key: Key = name.parse().map_err(Failure::input)?;
         let value = key.parse(text).map_err(Failure::input)?;
@@ -94,7 +79,12 @@ fn wanted(options: &[(String, String)], [q, k, v]: [&HostTensor; 3]) -> Result<S
 }
 
 /// Drops every cell but those of the one config that the call means.
-fn keep_one_config(plan: &mut Plan, variant: Option<&str>, wanted: Settings) -> Result {
+fn keep_one_config(
+    plan: &mut Plan,
+    variant: Option<&str>,
+    wanted: Settings,
+    input: &Input,
+) -> Result {
     if let Some(name) = variant {
         super::check_variant(plan, name)?;
         plan.cells.retain(|cell| cell.variant == name);
@@ -108,6 +98,9 @@ fn keep_one_config(plan: &mut Plan, variant: Option<&str>, wanted: Settings) -> 
     };
     let listed = describe(plan);
     plan.cells.retain(|cell| wanted.matches(&cell.config));
+    if plan.cells.iter().any(|cell| call::suits(input, &cell.config)) {
+        plan.cells.retain(|cell| call::suits(input, &cell.config));
+    }
     match distinct(plan.rows().map(|row| (&row[0].variant, row[0].config))).len() {
         1 => Ok(()),
         0 => Err(Failure::failed(format!(

@@ -1,48 +1,63 @@
 // Which keys a query sees.
 #pragma once
 
+#include <attn/core/sequence.cuh>
 #include <attn/ptx/math.cuh>
 
 namespace attn {
 
-enum class MaskKind { none, causal, causal_top_left };
+// The positions from `begin` up to `end`. There are none unless `begin` is the smaller.
+struct Range {
+  int begin;
+  int end;
+};
 
 template <MaskKind Kind> struct Mask {
-  int q_len;
-  int kv_len;
+  static constexpr bool kHidesEarlyKeys = Kind == MaskKind::window;
+  static constexpr bool kHidesLateKeys = Kind != MaskKind::none;
 
-  // Query `row` sees the keys before this one. It never falls as `row` grows, and may be negative.
-  ATTN_DEVICE int end(int row) const {
-    if constexpr (Kind == MaskKind::none) {
-      return kv_len;
-    } else if constexpr (Kind == MaskKind::causal) {
-      return min(kv_len, kv_len - q_len + row + 1);
-    } else {
-      static_assert(Kind == MaskKind::causal_top_left);
-      return min(kv_len, row + 1);
-    }
+  const Scoring& scoring;
+  const Sequence& sequence;
+
+  // Neither bound falls as `token` grows.
+  ATTN_DEVICE Range keys_of(int token) const {
+    const int diagonal = token + lead();
+    return {kHidesEarlyKeys ? max(0, diagonal - scoring.window_left) : 0,
+            kHidesLateKeys ? min(sequence.kv.len, diagonal + right() + 1) : sequence.kv.len};
   }
 
-  // The keys that some real query among `rows` rows from `first_row` sees.
-  ATTN_DEVICE int seen_by_any(int first_row, int rows) const {
-    return first_row < q_len ? max(0, end(min(first_row + rows, q_len) - 1)) : 0;
+  // The queries that see `key`.
+  ATTN_DEVICE Range queries_of(int key) const {
+    const int diagonal = key - lead();
+    return {kHidesLateKeys ? max(0, diagonal - right()) : 0,
+            kHidesEarlyKeys ? min(sequence.q.len, diagonal + scoring.window_left + 1)
+                            : sequence.q.len};
   }
 
-  // The keys that every query from `first_row` on sees.
-  ATTN_DEVICE int seen_by_all(int first_row) const { return max(0, end(first_row)); }
-
-  // Hides keys in a tile of scores whose corner is at (`first_row`, `first_key`).
-  template <class Scores>
-  ATTN_DEVICE void apply(Scores& scores, int first_row, int first_key) const {
+  // Hides keys in a tile of scores that begins at `first_key`. `query_of` gives each row's query.
+  template <class Scores, class QueryOf>
+  ATTN_DEVICE void apply(Scores& scores, QueryOf query_of, int first_key) const {
+    const int own_key = first_key + Scores::column_of(0);
     ATTN_UNROLL
     for (int r = 0; r < Scores::kRows; ++r) {
-      const int visible = end(first_row + Scores::row_of(r)) - first_key - Scores::column_of(0);
+      const Range seen = keys_of(query_of(r).token);
+      const int begin = seen.begin - own_key, end = seen.end - own_key;
       ATTN_UNROLL
       for (int c = 0; c < Scores::kColumns; ++c) {
-        if (Scores::column_step(c) >= visible) scores.at(r, c) = ptx::negative_infinity();
+        const int step = Scores::column_step(c);
+        if (step >= end || (kHidesEarlyKeys && step < begin)) {
+          scores.at(r, c) = ptx::negative_infinity();
+        }
       }
     }
   }
+
+ private:
+  // The key on the diagonal of the first query.
+  ATTN_DEVICE int lead() const {
+    return Kind == MaskKind::causal_top_left ? 0 : sequence.kv.len - sequence.q.len;
+  }
+  ATTN_DEVICE int right() const { return Kind == MaskKind::window ? scoring.window_right : 0; }
 };
 
 }  // namespace attn

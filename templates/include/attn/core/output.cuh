@@ -1,38 +1,147 @@
-// Writing a warp's finished rows.
+// Where finished rows go: into the output, or as parts into the workspace.
 #pragma once
 
-#include <attn/core/schedule.cuh>
-#include <attn/ptx/memory.cuh>
-#include <attn/ptx/warp.cuh>
+#include <attn/core/accumulator.cuh>
+#include <attn/core/elements.cuh>
+#include <attn/core/mass.cuh>
+#include <attn/core/scales.cuh>
 
 namespace attn {
 
-// Rounds `output` to `Element` and lays it out in `tile`, from `tile_row` down.
-template <class Element, class Output, class Tile>
-ATTN_DEVICE void stage_output(const Output& output, Tile tile, int tile_row) {
+// The columns that a thread moves at once, in kernels that have no tensor cores to follow.
+template <class Config> inline constexpr int kRunLength = Arithmetic<Config>::kPortable ? 1 : 4;
+
+// Ends a row whose `mass` covers all of its keys: counts the sink, writes the log-sum-exp if this
+// thread `reports`, and returns the factor that turns the row's sums into its output.
+template <class Config> ATTN_DEVICE float conclude(const Params& p, const Sequence& sequence,
+                                                   Query query, Mass mass, bool reports) {
+  float factor = 1.f;
+  if constexpr (Config::kSoftmax != Softmax::vanilla) {
+    const bool is_learnt = Config::kSoftmax == Softmax::learnable;
+    const float sink = is_learnt ? ptx::read<float>(p.scoring.sinks, query.head) : 0.f;
+    factor = mass.merge(Mass::of_log(sink)).own;
+  }
+  if (reports && p.lse.address != 0) ptx::write(sequence.locate_query(p.lse, query), mass.log());
+  if constexpr (Config::kDropout) factor *= p.dropout.gain;
+  if constexpr (kSame<typename Config::OutElement, e4m3>) {
+    if (p.out_scale.address != 0) factor *= ptx::reciprocal(scale_of_head(p.out_scale, query.head));
+  }
+  return factor * mass.normaliser();
+}
+
+// The f32 results of one split of one tile. They lie by tile, then by row, then by split.
+template <class Config> struct Parts {
+  static constexpr int kWidth = round_up(Config::kVDim, 8);
+
+  const Params& p;
+  u32 tile;
+
+  ATTN_DEVICE u8* mass(int row, int split) const {
+    return reinterpret_cast<u8*>(p.masses) + index(row, split) * sizeof(Mass);
+  }
+  ATTN_DEVICE u8* values(int row, int split, int column) const {
+    return reinterpret_cast<u8*>(p.parts) + (index(row, split) * kWidth + column) * sizeof(float);
+  }
+
+ private:
+  ATTN_DEVICE i64 index(int row, int split) const {
+    return (i64(tile) * p.schedule.part_rows + row) * p.schedule.splits + split;
+  }
+};
+
+// Stores row `r` of `output` from `to`, as far as `width`, in runs of `Count`.
+template <class Element, int Count, class Output>
+ATTN_DEVICE void store_row(const Output& output, int r, u8* to, int width) {
   ATTN_UNROLL
-  for (int pair = 0; pair < Output::kColumns / 2; ++pair) {
-    const u32 address = tile.at(tile_row + Output::row_of(0), pair % Tile::kPanelChunks) +
-                        Output::column_of(0) * sizeof(Element);
-    ATTN_UNROLL
-    for (int r = 0; r < Output::kRows; ++r) {
-      ptx::store_shared(address + Tile::step(8 * r, pair / Tile::kPanelChunks),
-                        output.template packed<Element>(r, pair));
-    }
+  for (int c = 0; c < Output::kColumns; c += Count) {
+    if (Output::column_of(c) >= width) continue;
+    Run<Element, Count>::of([&](int i) { return output.at(r, c + i); })
+        .store(to + Output::column_of(c) * sizeof(Element));
   }
 }
 
-// Writes the log-sum-exp of the rows from `first_row`, if the caller asked for it.
-template <class Output> ATTN_DEVICE void store_lse(const float (&lse)[Output::kRows],
-                                                   const ForwardParams& p, const Work& work,
-                                                   int first_row) {
-  if (p.lse == 0 || Output::column_of(0) != 0) return;
-  float* head = reinterpret_cast<float*>(p.lse) + i64(work.batch * p.heads + work.head) * p.q_len;
-  ATTN_UNROLL
-  for (int r = 0; r < Output::kRows; ++r) {
-    const int row = first_row + Output::row_of(r);
-    if (row < p.q_len) head[row] = lse[r];
+// A warp's share of a tile of results: the rows from `first_row` of the sequence, and the columns
+// from `first_column`.
+template <class Config, class Output> struct Results {
+  const Params& p;
+  const Work& work;
+  int first_row;
+  int first_column;
+
+  // If the keys are split, leaves this block's part in the workspace and returns false. Otherwise
+  // writes the log-sum-exp, turns `output` into the values to store, and returns true.
+  ATTN_DEVICE bool finish(Output& output, const Mass (&masses)[Output::kRows]) const {
+    const bool leads = first_column + Output::column_of(0) == 0;
+    if (Config::kSplitKv && p.schedule.part_rows != 0) {
+      const Parts<Config> parts{p, blockIdx.x};
+      ATTN_UNROLL
+      for (int r = 0; r < Output::kRows; ++r) {
+        if (row(r) >= work.rows) continue;
+        const int tile_row = row(r) - work.first_row;
+        if (leads) ptx::write(parts.mass(tile_row, blockIdx.y), masses[r]);
+        if (masses[r].is_empty()) continue;
+        store_row<float, Output::kColumnRun>(
+            output, r, parts.values(tile_row, blockIdx.y, first_column), width(parts.kWidth));
+      }
+      return false;
+    }
+    ATTN_UNROLL
+    for (int r = 0; r < Output::kRows; ++r) {
+      output.scale_row(r, conclude<Config>(p, work.sequence, work.query(p, row(r)), masses[r],
+                                           leads && row(r) < work.rows));
+    }
+    return true;
   }
+
+  // The address of this warp's first column in `row` of the sequence.
+  ATTN_DEVICE u8* locate_row(int row) const {
+    return work.sequence.locate_query(p.out, work.query(p, row)) +
+           first_column * sizeof(typename Config::OutElement);
+  }
+
+  // Stores straight from the registers, which fills whole sectors where runs are four long.
+  ATTN_DEVICE void store(const Output& output) const {
+    ATTN_UNROLL
+    for (int r = 0; r < Output::kRows; ++r) {
+      if (row(r) >= work.rows) continue;
+      store_row<typename Config::OutElement, smaller(kRunLength<Config>, Output::kColumnRun)>(
+          output, r, locate_row(row(r)), width(Config::kVDim));
+    }
+  }
+
+ private:
+  ATTN_DEVICE int row(int r) const { return first_row + Output::row_of(r); }
+  // Only a portable kernel's accumulators can reach past the end of a row.
+  ATTN_DEVICE int width(int whole) const {
+    return Arithmetic<Config>::kPortable ? whole - first_column : 4 * Output::kColumns;
+  }
+};
+
+// Fills `rows` rows of `Width` elements with NaN, with all threads of the block.
+template <class Element, int Width, class LocateRow>
+ATTN_DEVICE void spoil_rows(int rows, LocateRow locate_row) {
+  // All bits set is a NaN in every type.
+  using Word = If<sizeof(Element) == 1, u8, Bits<sizeof(Element)>>;
+  ATTN_NO_UNROLL
+  for (int row = threadIdx.x; row < rows; row += blockDim.x) {
+    Word* to = reinterpret_cast<Word*>(locate_row(row));
+    ATTN_NO_UNROLL
+    for (int column = 0; column < Width; ++column) ptx::write<Word>(to + column, ~Word(0));
+  }
+}
+
+// Whether a block has rows to attend to. A sequence that is not sound has none, and its first block
+// turns all its rows to NaN.
+template <class Config> ATTN_DEVICE bool admit(const Params& p, const Work& work) {
+  if (Config::kLayout == Layout::dense || work.sequence.sound) return work.rows > 0;
+  if (work.first_row == 0 && blockIdx.y == 0 && blockIdx.z == 0) {
+    const auto in = [&](const Tensor& t) {
+      return [&](int row) { return work.sequence.locate_query(t, work.query(p, row)); };
+    };
+    spoil_rows<typename Config::OutElement, Config::kVDim>(work.rows, in(p.out));
+    if (p.lse.address != 0) spoil_rows<float, 1>(work.rows, in(p.lse));
+  }
+  return false;
 }
 
 }  // namespace attn

@@ -7,14 +7,18 @@
 
 namespace attn {
 
+inline constexpr int kHelperThreads = 128;
+inline constexpr int kSummaryChannels = 16;
+
 // A CUtensorMap.
 struct alignas(128) TensorMap {
   u64 opaque[16];
 };
 
-// A tensor of [batch, token, head, dim] whose last axis is contiguous.
+// A tensor of [batch, token, head, dim] whose last axis is contiguous. A packed one has no
+// batch stride, and a paged one has pages for its batch.
 struct Tensor {
-  // Of its first element, in device memory.
+  // Of its first element, in device memory; 0 if the tensor is absent.
   u64 address;
   // In bytes, like the other strides.
   i64 batch_stride;
@@ -29,8 +33,169 @@ static_assert(offsetof(Tensor, batch_stride) == 8);
 static_assert(offsetof(Tensor, token_stride) == 16);
 static_assert(offsetof(Tensor, head_stride) == 24);
 
-// One forward call.
-struct ForwardParams {
+// A number to divide by, with the constants that do it in one multiplication.
+struct Divisor {
+  // The number.
+  u32 value;
+  // Its reciprocal, without the leading bit.
+  u32 multiplier;
+  // The bits of `value - 1`.
+  u32 shift;
+};
+static_assert(sizeof(Divisor) == 12);
+static_assert(offsetof(Divisor, value) == 0);
+static_assert(offsetof(Divisor, multiplier) == 4);
+static_assert(offsetof(Divisor, shift) == 8);
+
+// The sequences of a call, and where their lengths are.
+struct Batch {
+  // The address of each sequence's first query, and then the end of the last.
+  u64 q_starts;
+  // The same for keys that are packed.
+  u64 kv_starts;
+  // The address of each sequence's count of keys, where they are paged.
+  u64 kv_lens;
+  // The address of each sequence's pages.
+  u64 block_table;
+  // The entries of one sequence in that.
+  i32 table_width;
+  // Pages in the cache.
+  i32 pages;
+  // Keys in a page.
+  Divisor page_size;
+  // Sequences.
+  i32 sequences;
+  // The size of Q's token axis.
+  i32 q_tokens;
+  // The size of K's token axis.
+  i32 kv_tokens;
+  // The most queries in a sequence; in a dense batch, those of each.
+  i32 max_q_len;
+  // The same for keys.
+  i32 max_kv_len;
+  // Query heads.
+  i32 heads;
+  // Query heads for each KV head.
+  Divisor group;
+};
+static_assert(sizeof(Batch) == 88);
+static_assert(offsetof(Batch, q_starts) == 0);
+static_assert(offsetof(Batch, kv_starts) == 8);
+static_assert(offsetof(Batch, kv_lens) == 16);
+static_assert(offsetof(Batch, block_table) == 24);
+static_assert(offsetof(Batch, table_width) == 32);
+static_assert(offsetof(Batch, pages) == 36);
+static_assert(offsetof(Batch, page_size) == 40);
+static_assert(offsetof(Batch, sequences) == 52);
+static_assert(offsetof(Batch, q_tokens) == 56);
+static_assert(offsetof(Batch, kv_tokens) == 60);
+static_assert(offsetof(Batch, max_q_len) == 64);
+static_assert(offsetof(Batch, max_kv_len) == 68);
+static_assert(offsetof(Batch, heads) == 72);
+static_assert(offsetof(Batch, group) == 76);
+
+// How one launch cuts the sequences into tiles, and numbers those.
+struct Schedule {
+  // Heads that share a tile.
+  Divisor pack;
+  // Such groups of heads in a sequence.
+  Divisor packs;
+  // The log2 of the rows in a tile.
+  i32 tile_shift;
+  // Columns of tiles: one for each pack, of each sequence unless they share slots.
+  u32 columns;
+  // Columns that are scheduled together.
+  u32 section_columns;
+  // Tiles in a column.
+  u32 tiles;
+  // If not 0, all sequences share a column, and a sequence's first slot is its first token
+  // times this, over the rows in a tile, plus the spare slots of those before it.
+  u32 slots_per_token;
+  // Of each sequence.
+  i32 spare_slots;
+  // The launch takes the sequences that have from this many rows
+  i32 fewest_rows;
+  // to this many.
+  i32 most_rows;
+  // Blocks that share the keys of one tile.
+  i32 splits;
+  // The fewest keys in such a share, but for the last.
+  i32 split_keys;
+  // Rows of each tile that have room for parts; 0 if results go straight to the output.
+  i32 part_rows;
+};
+static_assert(sizeof(Schedule) == 68);
+static_assert(offsetof(Schedule, pack) == 0);
+static_assert(offsetof(Schedule, packs) == 12);
+static_assert(offsetof(Schedule, tile_shift) == 24);
+static_assert(offsetof(Schedule, columns) == 28);
+static_assert(offsetof(Schedule, section_columns) == 32);
+static_assert(offsetof(Schedule, tiles) == 36);
+static_assert(offsetof(Schedule, slots_per_token) == 40);
+static_assert(offsetof(Schedule, spare_slots) == 44);
+static_assert(offsetof(Schedule, fewest_rows) == 48);
+static_assert(offsetof(Schedule, most_rows) == 52);
+static_assert(offsetof(Schedule, splits) == 56);
+static_assert(offsetof(Schedule, split_keys) == 60);
+static_assert(offsetof(Schedule, part_rows) == 64);
+
+// What turns Q K^T into scores.
+struct Scoring {
+  // [batch, query, head, key].
+  Tensor bias;
+  // The address of each head's sink.
+  u64 sinks;
+  // The address of each head's ALiBi slope.
+  u64 slopes;
+  // Whether every row of the bias begins on a multiple of 4 bytes.
+  i32 bias_in_words;
+  // Keys that a query sees before its diagonal, at most 2^30.
+  i32 window_left;
+  // The same after it.
+  i32 window_right;
+  // The softmax scale.
+  float scale;
+  // That over the softcap.
+  float scale_over_cap;
+  // The softcap if there is one, and else the scale.
+  float unit;
+  // log2(e), times `unit` unless there is a bias.
+  float scale_log2;
+};
+static_assert(sizeof(Scoring) == 80);
+static_assert(offsetof(Scoring, bias) == 0);
+static_assert(offsetof(Scoring, sinks) == 32);
+static_assert(offsetof(Scoring, slopes) == 40);
+static_assert(offsetof(Scoring, bias_in_words) == 48);
+static_assert(offsetof(Scoring, window_left) == 52);
+static_assert(offsetof(Scoring, window_right) == 56);
+static_assert(offsetof(Scoring, scale) == 60);
+static_assert(offsetof(Scoring, scale_over_cap) == 64);
+static_assert(offsetof(Scoring, unit) == 68);
+static_assert(offsetof(Scoring, scale_log2) == 72);
+
+// Which weights are dropped.
+struct Dropout {
+  // The low word of Philox's key.
+  u32 key0;
+  // The high word.
+  u32 key1;
+  // The last word of its counter.
+  u32 offset;
+  // A weight is kept if its 16 bits, as the high half of a word, reach this.
+  u32 threshold;
+  // What kept weights are multiplied by.
+  float gain;
+};
+static_assert(sizeof(Dropout) == 20);
+static_assert(offsetof(Dropout, key0) == 0);
+static_assert(offsetof(Dropout, key1) == 4);
+static_assert(offsetof(Dropout, offset) == 8);
+static_assert(offsetof(Dropout, threshold) == 12);
+static_assert(offsetof(Dropout, gain) == 16);
+
+// One launch of a call.
+struct Params {
   // Queries.
   Tensor q;
   // Keys.
@@ -39,42 +204,126 @@ struct ForwardParams {
   Tensor v;
   // The result.
   Tensor out;
-  // The address of a dense f32 [batch, head, query], or 0.
-  u64 lse;
-  // Sequences.
-  i32 batch;
-  // Query heads.
-  i32 heads;
-  // Query heads for each KV head.
-  i32 group;
-  // Queries in a sequence.
-  i32 q_len;
-  // Keys in a sequence.
-  i32 kv_len;
-  // Tiles of queries in a sequence.
-  i32 q_tiles;
-  // Query heads, counted across the batch, that are scheduled together.
-  i32 section_heads;
-  // The softmax scale times log2(e). It is positive.
-  float scale_log2;
-  // That, rounded up to a power of two.
-  float exact_scale_log2;
+  // The log-sum-exp of each query.
+  Tensor lse;
+  // The scales of 8-bit queries.
+  Tensor q_scale;
+  // Those of keys.
+  Tensor k_scale;
+  // Those of values.
+  Tensor v_scale;
+  // Those of the result.
+  Tensor out_scale;
+  // The address of each head's highest score.
+  u64 max_logit;
+  // The address of the splits' outputs.
+  u64 parts;
+  // The address of their masses.
+  u64 masses;
+  // The sequences.
+  Batch batch;
+  // The scores.
+  Scoring scoring;
+  // The tiles.
+  Schedule schedule;
+  // The dropout.
+  Dropout dropout;
+  // Whether V is the first channels of K.
+  i32 v_is_in_k;
 };
-static_assert(sizeof(ForwardParams) == 176);
-static_assert(offsetof(ForwardParams, q) == 0);
-static_assert(offsetof(ForwardParams, k) == 32);
-static_assert(offsetof(ForwardParams, v) == 64);
-static_assert(offsetof(ForwardParams, out) == 96);
-static_assert(offsetof(ForwardParams, lse) == 128);
-static_assert(offsetof(ForwardParams, batch) == 136);
-static_assert(offsetof(ForwardParams, heads) == 140);
-static_assert(offsetof(ForwardParams, group) == 144);
-static_assert(offsetof(ForwardParams, q_len) == 148);
-static_assert(offsetof(ForwardParams, kv_len) == 152);
-static_assert(offsetof(ForwardParams, q_tiles) == 156);
-static_assert(offsetof(ForwardParams, section_heads) == 160);
-static_assert(offsetof(ForwardParams, scale_log2) == 164);
-static_assert(offsetof(ForwardParams, exact_scale_log2) == 168);
+static_assert(sizeof(Params) == 576);
+static_assert(offsetof(Params, q) == 0);
+static_assert(offsetof(Params, k) == 32);
+static_assert(offsetof(Params, v) == 64);
+static_assert(offsetof(Params, out) == 96);
+static_assert(offsetof(Params, lse) == 128);
+static_assert(offsetof(Params, q_scale) == 160);
+static_assert(offsetof(Params, k_scale) == 192);
+static_assert(offsetof(Params, v_scale) == 224);
+static_assert(offsetof(Params, out_scale) == 256);
+static_assert(offsetof(Params, max_logit) == 288);
+static_assert(offsetof(Params, parts) == 296);
+static_assert(offsetof(Params, masses) == 304);
+static_assert(offsetof(Params, batch) == 312);
+static_assert(offsetof(Params, scoring) == 400);
+static_assert(offsetof(Params, schedule) == 480);
+static_assert(offsetof(Params, dropout) == 548);
+static_assert(offsetof(Params, v_is_in_k) == 568);
+
+// Where quantising writes, beside the scales.
+struct QuantiseParams {
+  // Queries.
+  Tensor q;
+  // Keys.
+  Tensor k;
+  // Values.
+  Tensor v;
+  // Two floats for each channel of each tile of keys.
+  Tensor summaries;
+  // The mean of each channel of K, with channels for tokens.
+  Tensor means;
+};
+static_assert(sizeof(QuantiseParams) == 160);
+static_assert(offsetof(QuantiseParams, q) == 0);
+static_assert(offsetof(QuantiseParams, k) == 32);
+static_assert(offsetof(QuantiseParams, v) == 64);
+static_assert(offsetof(QuantiseParams, summaries) == 96);
+static_assert(offsetof(QuantiseParams, means) == 128);
+
+// What the backward pass has beside the forward's tensors.
+struct BackwardParams {
+  // The gradient of the result.
+  Tensor d_out;
+  // That of the queries.
+  Tensor d_q;
+  // That of the keys.
+  Tensor d_k;
+  // That of the values.
+  Tensor d_v;
+  // Two floats for each query, with those of a head together.
+  Tensor terms;
+  // The address of the sinks' gradient.
+  u64 d_sinks;
+};
+static_assert(sizeof(BackwardParams) == 168);
+static_assert(offsetof(BackwardParams, d_out) == 0);
+static_assert(offsetof(BackwardParams, d_q) == 32);
+static_assert(offsetof(BackwardParams, d_k) == 64);
+static_assert(offsetof(BackwardParams, d_v) == 96);
+static_assert(offsetof(BackwardParams, terms) == 128);
+static_assert(offsetof(BackwardParams, d_sinks) == 160);
+
+// Two results to merge into a third.
+struct MergeParams {
+  // One result.
+  Tensor first;
+  // The other.
+  Tensor second;
+  // Their merger.
+  Tensor out;
+  // The address of a dense f32 [batch, head, token].
+  u64 first_lse;
+  // The same for the other.
+  u64 second_lse;
+  // The same for the merger, or 0.
+  u64 lse;
+  // Heads.
+  Divisor heads;
+  // The size of the token axis.
+  Divisor tokens;
+  // The product of batch, heads and tokens.
+  u32 rows;
+};
+static_assert(sizeof(MergeParams) == 152);
+static_assert(offsetof(MergeParams, first) == 0);
+static_assert(offsetof(MergeParams, second) == 32);
+static_assert(offsetof(MergeParams, out) == 64);
+static_assert(offsetof(MergeParams, first_lse) == 96);
+static_assert(offsetof(MergeParams, second_lse) == 104);
+static_assert(offsetof(MergeParams, lse) == 112);
+static_assert(offsetof(MergeParams, heads) == 120);
+static_assert(offsetof(MergeParams, tokens) == 132);
+static_assert(offsetof(MergeParams, rows) == 144);
 
 // The tensors of a call, for kernels that move them by TMA.
 struct TensorMaps {

@@ -1,69 +1,120 @@
-// Which tile of queries a block works on.
+// Which tile a block works on.
 #pragma once
 
-#include <attn/core/params.cuh>
+#include <attn/core/sequence.cuh>
+#include <attn/ptx/warp.cuh>
 
 namespace attn {
 
-struct Work {
-  int batch;
-  int head;
-  int kv_head;
-  int q_tile;
+// What a launch cuts into tiles.
+enum class Axis { queries, keys };
 
-  // `batch_head` counts query heads across the batch.
-  static ATTN_DEVICE Work of(u32 batch_head, u32 q_tile, const ForwardParams& p) {
-    const u32 head = batch_head % p.heads;
-    return {int(batch_head / p.heads), int(head), int(head / p.group), int(q_tile)};
+// A tile of one sequence. Its rows run over the tokens, and within each token over the `pack` heads
+// that share the tile.
+struct Work {
+  Sequence sequence;
+  int first_head;
+  int first_row;
+  // In the whole sequence. None, if this launch has nothing to do with the sequence.
+  int rows;
+
+  // Tiles are numbered along the grid's x, since only that reaches past 65,535. They form columns,
+  // which are taken in sections whose K and V fit the L2 cache together. Within a section the
+  // longest tiles under a causal mask come first, and the short ones then fill the tail.
+  //
+  // Every lane of the warp must call this.
+  template <Layout Kind, Axis Along = Axis::queries>
+  static ATTN_DEVICE Work at(u32 index, const Params& p) {
+    const Schedule& s = p.schedule;
+    const u32 section_size = s.section_columns * s.tiles;
+    const u32 first_column = index / section_size * s.section_columns;
+    const u32 columns = min(s.section_columns, s.columns - first_column);
+    const u32 within = index % section_size, rank = within / columns;
+    return of<Kind, Along>(first_column + within % columns,
+                           Along == Axis::keys ? rank : s.tiles - 1 - rank, p);
   }
 
-  // Tiles are numbered along one axis, since only the grid's x reaches past 65,535. Heads are taken
-  // in sections whose K and V fit the L2 cache together. Within a section the last queries come
-  // first: under a causal mask they see the most keys, and the short rows then fill the tail.
-  static ATTN_DEVICE Work at(u32 index, const ForwardParams& p) {
-    const u32 section_size = p.section_heads * p.q_tiles;
-    const u32 first_head = index / section_size * p.section_heads;
-    const u32 heads_here = min(p.section_heads, p.batch * p.heads - first_head);
-    const u32 within = index % section_size;
-    return of(first_head + within % heads_here, p.q_tiles - 1 - within / heads_here, p);
+  template <Layout Kind, Axis Along = Axis::queries>
+  static ATTN_DEVICE Work of(u32 column, int tile, const Params& p) {
+    const Schedule& s = p.schedule;
+    constexpr bool kByKeys = Along == Axis::keys;
+    int index = divide(column, s.packs);
+    const int first_head = (column - index * s.packs.value) * s.pack.value;
+    if (Kind != Layout::dense && s.slots_per_token != 0) {
+      index = search(tile, p, kByKeys ? p.batch.kv_starts : p.batch.q_starts,
+                     kByKeys ? p.batch.kv_tokens : p.batch.q_tokens);
+    }
+    const Sequence sequence = Sequence::read<Kind>(p.batch, index);
+    const int len = kByKeys ? sequence.kv.len : sequence.q.len;
+    // A sequence that is longer than stated goes to the launch for the longest.
+    const int size = min(len, kByKeys ? p.batch.max_kv_len : p.batch.max_q_len) * s.pack.value;
+    const bool taken = Kind == Layout::dense || (tile >= 0 && size >= s.fewest_rows &&
+                                                 size <= s.most_rows && tile <= (size - 1) >> s.tile_shift);
+    return {sequence, first_head, taken ? tile << s.tile_shift : 0,
+            taken ? len * int(s.pack.value) : 0};
+  }
+
+  ATTN_DEVICE int kv_head(const Params& p) const { return divide(first_head, p.batch.group); }
+
+  // A row past the end counts as the last.
+  ATTN_DEVICE Query query(const Params& p, int row) const {
+    row = min(row, rows - 1);
+    const int token = divide(row, p.schedule.pack);
+    return {token, first_head + row - token * int(p.schedule.pack.value)};
+  }
+
+ private:
+  // Where lengths are uneven, one column holds the tiles of every sequence, in slots. A sequence's
+  // first slot follows from its first token alone, so no launch has to add up tiles beforehand.
+  // This turns the slot `tile` into a tile of the sequence that it returns, 32 guesses at a time.
+  static ATTN_DEVICE int search(int& tile, const Params& p, u64 starts, int tokens) {
+    const Schedule& s = p.schedule;
+    const auto first_slot = [&](int index) {
+      const u64 token = min(max(ptx::read<int>(starts, index), 0), tokens);
+      return int(token * s.slots_per_token >> s.tile_shift) + index * s.spare_slots;
+    };
+    int found = 0;
+    ATTN_NO_UNROLL
+    for (int left = p.batch.sequences; left > 1;) {
+      const int step = divide_up(left, kWarpSize), guess = ptx::lane() * step;
+      const int passed =
+          step * ptx::count_lanes(guess > 0 && guess < left && first_slot(found + guess) <= tile);
+      found += passed;
+      left = min(step, left - passed);
+    }
+    tile -= first_slot(found);
+    return found;
   }
 };
 
-// Calls `visit` with each tile that falls to this block of a grid that stays resident. The shares
-// are fixed in advance, so no counter needs memory of the caller's, or resetting between launches.
-// `Uneven` says that later queries see more keys.
-template <bool Uneven, class Visit>
-ATTN_DEVICE void for_each_work(const ForwardParams& p, Visit visit) {
-  const u32 heads = p.batch * p.heads;
-  const u32 tiles = heads * p.q_tiles;
+// Calls `visit` with each dense tile that falls to this block of a grid that stays resident. The
+// shares are fixed in advance, so no counter needs memory of the caller's, or resetting between
+// launches. `Uneven` says that later queries see more keys.
+template <bool Uneven, class Visit> ATTN_DEVICE void for_each_work(const Params& p, Visit visit) {
+  const Schedule& s = p.schedule;
+  const u32 tiles = s.columns * s.tiles;
   // Sections would each begin again with long rows, which fixed shares cannot balance. Instead a
   // block takes a head's long tile and then the matching short one: all such pairs cost the same.
-  const bool in_pairs = Uneven && p.section_heads < heads && tiles > gridDim.x;
-  const u32 pairs = (p.q_tiles + 1) / 2;
+  const bool in_pairs = Uneven && s.section_columns < s.columns && tiles > gridDim.x;
+  const u32 pairs = (s.tiles + 1) / 2;
   ATTN_NO_UNROLL
   for (u32 round = 0;; ++round) {
     Work work;
     if (in_pairs) {
       const u32 pair = round / 2 * gridDim.x + blockIdx.x;
-      const u32 short_tile = pair % pairs, long_tile = p.q_tiles - 1 - short_tile;
-      if (pair >= heads * pairs) return;
+      const u32 short_tile = pair % pairs, long_tile = s.tiles - 1 - short_tile;
+      if (pair >= s.columns * pairs) return;
       if (round % 2 == 1 && short_tile == long_tile) continue;
-      work = Work::of(pair / pairs, round % 2 == 0 ? long_tile : short_tile, p);
+      work = Work::of<Layout::dense>(pair / pairs, round % 2 == 0 ? long_tile : short_tile, p);
     } else {
       // Every other round runs backwards, so the block with the longest tile gets the shortest
       // next.
       const u32 place = round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
       if (round * gridDim.x + place >= tiles) return;
-      work = Work::at(round * gridDim.x + place, p);
+      work = Work::at<Layout::dense>(round * gridDim.x + place, p);
     }
     visit(work);
   }
-}
-
-// The address of one token of one head.
-ATTN_DEVICE u8* locate(const Tensor& t, int batch, int head, int token) {
-  return reinterpret_cast<u8*>(t.address) + batch * t.batch_stride + head * t.head_stride +
-         token * t.token_stride;
 }
 
 }  // namespace attn

@@ -1,80 +1,80 @@
 // Online softmax over tiles of scores, in base 2.
+//
+// Both classes hold the state of the rows that a thread shares with its quad. `absorb` turns scores
+// into weights. If it moves the offsets, it calls `rescale(row, factor)` for every row; the caller
+// must apply that to what it has accumulated before it adds these weights' share.
 #pragma once
 
-#include <attn/core/params.cuh>
-#include <attn/ptx/math.cuh>
-#include <attn/ptx/warp.cuh>
+#include <attn/core/accumulator.cuh>
+#include <attn/core/mass.cuh>
+#include <attn/core/options.cuh>
 
 namespace attn {
 
-// The state of the `Rows` rows that a thread shares with its quad. A key's weight is
-// 2^(score * scale + offset). Any offset gives the same softmax, so it follows a row's maximum
-// only when a weight would pass 2^kHeadroom, and most tiles leave the output alone.
-template <int Rows> class OnlineSoftmax {
+// The highest of this lane's scores in row `r`.
+template <class Scores> ATTN_DEVICE float own_peak(const Scores& scores, int r) {
+  float peak = scores.at(r, 0);
+  ATTN_UNROLL
+  for (int c = 1; c < Scores::kColumns; ++c) peak = fmaxf(peak, scores.at(r, c));
+  return peak;
+}
+
+// Turns row `r` into weights, and adds them to `sum`.
+template <class Scores>
+ATTN_DEVICE void exponentiate(Scores& scores, int r, float scale, float offset, float& sum) {
+  ATTN_UNROLL
+  for (int c = 0; c < Scores::kColumns; ++c) {
+    scores.at(r, c) = ptx::exp2(fmaf(scores.at(r, c), scale, offset));
+    sum += scores.at(r, c);
+  }
+}
+
+// For scores with one scale. A key's weight is 2^(score * scale + offset). Any offset gives the
+// same softmax, so it follows a row's maximum only when a weight would pass the headroom, and most
+// tiles leave the output alone.
+template <class Config, int Rows> class OnlineSoftmax {
  public:
-  ATTN_DEVICE explicit OnlineSoftmax(const ForwardParams& p)
-      : true_scale_(p.scale_log2), exact_scale_(p.exact_scale_log2) {
+  ATTN_DEVICE explicit OnlineSoftmax(float scale_log2) : true_scale_(scale_log2) {
     ATTN_UNROLL
     for (int r = 0; r < Rows; ++r) {
       scale_[r] = true_scale_;
-      offset_[r] = kHighest;
+      // It offsets the lowest finite score, and unlike inf it can be added to a hidden key's score.
+      offset_[r] = ptx::kHighest;
       sum_[r] = 0.f;
+      highest_[r] = ptx::negative_infinity();
     }
   }
 
-  // Turns `scores` into weights. If offsets move, it calls `rescale(row, factor)` for every row;
-  // the caller must apply that to what it has accumulated before it adds these weights' share.
   template <class Scores, class Rescale> ATTN_DEVICE void absorb(Scores& scores, Rescale rescale) {
-    static_assert(Scores::kRows == Rows);
     // Each lane judges its own columns, so the usual path has one vote and no shuffle.
     float peak[Rows];
     float largest_exponent;
     ATTN_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      peak[r] = scores.at(r, 0);
-      ATTN_UNROLL
-      for (int c = 1; c < Scores::kColumns; ++c) peak[r] = fmaxf(peak[r], scores.at(r, c));
-      largest_exponent =
-          r == 0 ? exponent(r, peak[r]) : fmaxf(largest_exponent, exponent(r, peak[r]));
+      peak[r] = own_peak(scores, r);
+      if constexpr (Config::kMaxLogit) highest_[r] = fmaxf(highest_[r], peak[r]);
+      const float exponent = fmaf(peak[r], scale_[r], offset_[r]);
+      largest_exponent = r == 0 ? exponent : fmaxf(largest_exponent, exponent);
     }
-    if (__builtin_expect(ptx::any_lane(largest_exponent > kHeadroom), false)) {
+    if (__builtin_expect(ptx::any_lane(largest_exponent > Arithmetic<Config>::kHeadroom), false)) {
       ATTN_UNROLL
       for (int r = 0; r < Rows; ++r) rescale(r, follow(r, ptx::quad_max(peak[r])));
     }
     ATTN_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      ATTN_UNROLL
-      for (int c = 0; c < Scores::kColumns; ++c) {
-        scores.at(r, c) = ptx::exp2(exponent(r, scores.at(r, c)));
-        sum_[r] += scores.at(r, c);
-      }
-    }
+    for (int r = 0; r < Rows; ++r) exponentiate(scores, r, scale_[r], offset_[r], sum_[r]);
   }
 
-  // Divides `output` by the sums, and gives each row's log-sum-exp in natural log. A row that saw
-  // no key gets 0 and -inf.
-  template <class Output> ATTN_DEVICE void finish(Output& output, float (&lse)[Rows]) const {
-    ATTN_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const float sum = ptx::quad_sum(sum_[r]);
-      output.scale_row(r, sum == 0.f ? 0.f : ptx::reciprocal(sum));
-      const float unit = scale_[r] == true_scale_ ? 1.f : true_scale_ * ptx::reciprocal(scale_[r]);
-      lse[r] = fmaf(-offset_[r], unit, ptx::log2(sum)) * kLn2;
-    }
+  ATTN_DEVICE Mass mass(int r) const {
+    const float unit = scale_[r] == true_scale_ ? 1.f : true_scale_ * ptx::reciprocal(scale_[r]);
+    return {-offset_[r] * unit, ptx::quad_sum(sum_[r])};
   }
+
+  // This lane's highest score, as an exponent of 2.
+  ATTN_DEVICE float highest(int r) const { return highest_[r] * true_scale_; }
 
  private:
-  // Weights up to 2^8 are far inside the range of f16.
-  static constexpr float kHeadroom = 8.f;
-  // It offsets the lowest finite score, and unlike inf it can be added to a hidden key's score.
-  static constexpr float kHighest = 0x1.fffffep127f;
-  // From here on, the rounding error of an offset is more than the headroom.
+  // From here on, the rounding error of an offset is more than 2^8.
   static constexpr float kHugeOffset = 0x1p26f;
-  static constexpr float kLn2 = 0.693147180559945309f;
-
-  ATTN_DEVICE float exponent(int r, float score) const {
-    return fmaf(score, scale_[r], offset_[r]);
-  }
 
   // Returns the factor for what was accumulated under the old offset. Rounding up keeps the
   // peak's weight at 1 or more, so that a sum of 0 can only mean a row without keys.
@@ -87,17 +87,89 @@ template <int Rows> class OnlineSoftmax {
     };
     const float offset = offset_for_peak();
     const float factor = ptx::exp2(offset - offset_[r]);
+    const float exact_scale = __int_as_float((pin(__float_as_uint(true_scale_)) + 0x7fffff) & 0x7f800000);
     sum_[r] *= factor;
-    scale_[r] = fabsf(offset) < kHugeOffset ? true_scale_ : exact_scale_;
+    scale_[r] = fabsf(offset) < kHugeOffset ? true_scale_ : exact_scale;
     offset_[r] = offset_for_peak();
     return factor;
   }
 
   float true_scale_;
-  float exact_scale_;
   float scale_[Rows];
   float offset_[Rows];
-  float sum_[Rows];  // Over this lane's columns only, until `finish`.
+  float sum_[Rows];  // Over this lane's columns only.
+  float highest_[Rows];
+};
+
+// For the scores of 8-bit products, whose scale differs between rows, lanes and tiles. Where tiles are
+// summed apart, `rescale` only sets the multiplier of an addition, and so is also told of a 1.
+template <class Config, int Rows> class ScaledSoftmax {
+  using Math = Arithmetic<Config>;
+
+ public:
+  ATTN_DEVICE explicit ScaledSoftmax(float) {
+    ATTN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      top_[r] = -ptx::kHighest;
+      sum_[r] = 0.f;
+      highest_[r] = ptx::negative_infinity();
+    }
+  }
+
+  // A score's exponent is (score - `zero`) x `scale_of(row)`.
+  template <class Scores, class ScaleOf, class Rescale>
+  ATTN_DEVICE void absorb(Scores& scores, float zero, ScaleOf scale_of, Rescale rescale) {
+    float peak[Rows];
+    bool has_grown = false;
+    ATTN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      peak[r] = (own_peak(scores, r) - zero) * scale_of(r);
+      if constexpr (Config::kMaxLogit) highest_[r] = fmaxf(highest_[r], peak[r]);
+      has_grown |= peak[r] > top_[r] + Math::kHeadroom;
+    }
+    if constexpr (Math::kSumsByTile) {
+      ATTN_UNROLL
+      for (int r = 0; r < Rows; ++r) rescale(r, 1.f);
+    }
+    if (__builtin_expect(ptx::any_lane(has_grown), false)) {
+      ATTN_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const float top = fmaxf(top_[r], ptx::quad_max(peak[r]));
+        const float factor = ptx::exp2(top_[r] - top);
+        top_[r] = top;
+        sum_[r] *= factor;
+        rescale(r, factor);
+      }
+    }
+    ATTN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const float offset = Math::kPeakExponent - top_[r];
+      exponentiate(scores, r, scale_of(r), zero == 0.f ? offset : fmaf(-zero, scale_of(r), offset),
+                   sum_[r]);
+    }
+  }
+
+  // Whether any row of the warp has had a key.
+  ATTN_DEVICE bool has_weight() const {
+    u32 bits = 0;
+    ATTN_UNROLL
+    for (int r = 0; r < Rows; ++r) bits |= __float_as_uint(sum_[r]);
+    return ptx::any_lane(bits != 0);
+  }
+
+  // Past about 2^30 the offset's rounding can leave a sum of 0 or inf, which must not pass for 0.
+  ATTN_DEVICE Mass mass(int r) const {
+    const float sum = ptx::quad_sum(sum_[r]);
+    const bool is_lost = sum > ptx::kHighest || (sum == 0.f && top_[r] > -ptx::kHighest);
+    return {top_[r] - Math::kPeakExponent, is_lost ? ptx::not_a_number() : sum};
+  }
+
+  ATTN_DEVICE float highest(int r) const { return highest_[r]; }
+
+ private:
+  float top_[Rows];
+  float sum_[Rows];
+  float highest_[Rows];
 };
 
 }  // namespace attn

@@ -1,190 +1,260 @@
 // Forward attention on `mma.sync`, for sm_80 and later.
 //
-// A block owns a tile of queries of one head, and each warp some of its rows, so warps share K and
-// V but never exchange scores. K and V have one buffer each and take turns: V arrives during Q K^T,
-// and the next K during the softmax and P V. That keeps two blocks resident in the 100 KiB of a
-// consumer card, and one block's softmax runs under the other's matrix work.
+// A block owns a tile of queries, from all the heads that share a KV head. K and V have one buffer
+// each and take turns: V arrives during Q K^T, and the next K during the softmax and P V. That
+// keeps two blocks resident in the 100 KiB of a consumer card, and one block's softmax runs under
+// the other's matrix work.
+//
+// Warps never exchange scores. They share out the rows; or, in a tile for decoding, the keys; and
+// where one warp's registers cannot hold a row of the output, its columns.
 #pragma once
 
-#include <attn/core/accumulator.cuh>
-#include <attn/core/mask.cuh>
 #include <attn/core/output.cuh>
-#include <attn/core/schedule.cuh>
-#include <attn/core/softmax.cuh>
-#include <attn/kernels/mma_tiles.cuh>
+#include <attn/core/walk.cuh>
+#include <attn/core/weigher.cuh>
+#include <attn/kernels/mma_kv.cuh>
+#include <attn/kernels/mma_pv.cuh>
+#include <attn/kernels/mma_qk.cuh>
 
 namespace attn {
 
-template <class Config> class MmaForward {
-  using Element = typename Config::Element;
-  static constexpr int kHeadDim = Config::kHeadDim;
-  static constexpr int kThreads = Config::kThreads;
-  static constexpr int kTileRows = Config::kTileRows;
-  static constexpr int kTileKeys = Config::kTileKeys;
-  static constexpr int kWarpRows = kTileRows / (kThreads / kWarpSize);
+template <class Config, class Tile> class MmaForward {
+  using Math = Arithmetic<Config>;
+  static constexpr bool kPaged = Config::kLayout == Layout::paged;
 
-  // Sizes in blocks of 16.
-  static constexpr int kRowBlocks = kWarpRows / 16;
-  static constexpr int kKeyBlocks = kTileKeys / 16;
-  static constexpr int kDimBlocks = kHeadDim / 16;
+  static constexpr int kTeamWarps = Tile::kThreads / kWarpSize / Tile::kKeyWarps;
+  static constexpr int kRowWarps = kTeamWarps / Tile::kColumnWarps;
+  static constexpr int kWarpRows = Tile::kRows / kRowWarps;
+  static constexpr int kWarpKeys = Tile::kKeys / Tile::kKeyWarps;
+  static constexpr int kWarpColumns = Config::kVDim / Tile::kColumnWarps;
 
-  // Q stays in registers where it takes at most 32 of them, and is otherwise read for every tile.
-  static constexpr bool kHoldsQ = kRowBlocks * kDimBlocks * 4 <= 32;
+  static constexpr int kKBytes = Config::kQkDim * sizeof(typename Math::K);
+  static constexpr int kVBytes = Config::kVDim * sizeof(typename Math::V);
+  static constexpr int kPanel = panel_for(larger(kKBytes, kVBytes));
+  using QTile = SharedTile<Tile::kRows, Config::kQkDim * sizeof(typename Math::Q)>;
+  using KTile = SharedTile<Tile::kKeys, kKBytes, kPanel>;
+  using VTile = SharedTile<Tile::kKeys, kVBytes, kPanel>;
+  // In latent attention V is the start of K. It is then read once, and K takes both buffers.
+  static constexpr bool kLatent = Config::kQkDim > Config::kVDim && Tile::kColumnWarps > 1;
 
-  using QTile = SharedTile<kTileRows, kHeadDim * sizeof(Element)>;
-  using KvTile = SharedTile<kTileKeys, kHeadDim * sizeof(Element)>;
-  using Scores = Accumulator<kWarpRows, kTileKeys>;
-  using Output = Accumulator<kWarpRows, kHeadDim>;
+  using Qk = QkProduct<Config, QTile, KTile, kWarpRows, kWarpKeys>;
+  using Weigher = attn::Weigher<Config, typename Qk::Scores>;
+  using Pv =
+      PvProduct<Config, VTile, kWarpRows, kWarpKeys, kWarpColumns, Weigher::kRescalesEveryTile>;
+  using Kv = If<kPaged, PagedKv<KTile, VTile, Tile::kThreads>,
+                ContiguousKv<Config, KTile, VTile, Tile::kThreads>>;
+  using Walk = attn::Walk<Tile::kKeys, Mask<Config::kMask>::kHidesEarlyKeys>;
+  using Output = typename Pv::Output;
+  using Masses = Mass[Output::kRows];
+
+  // Left alone, ptxas mingles the softmax with P V, which suits 16-bit tiles. With twice the scores
+  // it runs out of registers, so there P V waits behind a branch that needs the softmax's sums.
+  static constexpr bool kWeighsEarly = sizeof(typename Math::Q) == 1;
+  // Kernels for serving meet tiles with few rows and many keys. A warp without rows then takes
+  // every tile for a boundary, where it only copies.
+  static constexpr bool kWarpsPart = kRowWarps > 1 && (kPaged || Config::kSplitKv);
+
+  // At the end, the buffers make way for the first team's output and the other teams' parts.
+  static constexpr bool kStages = Output::kColumnRun == 2;
+  static constexpr int kStagingBytes = kStages ? kTeamWarps * Staging<Output>::kBytes : 0;
+  static constexpr int kPartChunks = Output::kColumns / 2 + 1;
+  static constexpr int kWarpPartBytes = kPartChunks * kWarpSize * sizeof(Chunk);
+
+  static constexpr int kBufferBytes =
+      larger(QTile::kBytes + KTile::kBytes + (kLatent ? KTile::kBytes : VTile::kBytes),
+             kStagingBytes + (Tile::kKeyWarps - 1) * kTeamWarps * kWarpPartBytes);
+
+  // What the loop over interior tiles has no use for waits in shared memory, and not in registers.
+  struct alignas(64) Notes {
+    Work work;
+    Walk walk;
+  };
 
  public:
-  static constexpr int kSharedBytes = QTile::kBytes + 2 * KvTile::kBytes;
+  static constexpr int kSharedBytes = kBufferBytes + sizeof(Notes);
 
-  ATTN_DEVICE explicit MmaForward(const ForwardParams& p)
-      : p_(p),
-        work_(Work::at(blockIdx.x, p)),
-        mask_{p.q_len, p.kv_len},
-        warp_row_(ptx::warp() * kWarpRows),
-        k_loader_(k_tile(), locate(p.k, work_.batch, work_.kv_head, 0), p.k.token_stride),
-        v_loader_(v_tile(), locate(p.v, work_.batch, work_.kv_head, 0), p.v.token_stride),
-        q_reader_(q_tile(), warp_row_),
-        k_reader_(k_tile()),
-        v_reader_(v_tile()),
-        softmax_(p) {}
-
-  ATTN_DEVICE void run() {
-    const int end = mask_.seen_by_any(block_row(), kTileRows);
-    // An interior tile is visible to every row, and the K tile fetched behind it is whole.
-    const int interior_tiles =
-        max(0, min(mask_.seen_by_all(block_row()), end - kTileKeys)) / kTileKeys;
-
-    fetch_first_tiles(end);
-    output_.clear();
-    // Counting down, because ptxas for sm_120 otherwise peels an iteration off this loop.
-    ATTN_NO_UNROLL
-    for (int left = interior_tiles; left > 0; --left) attend<false>(0, 0);
-    ATTN_NO_UNROLL
-    for (int key = interior_tiles * kTileKeys; key < end; key += kTileKeys) attend<true>(key, end);
-    write_results();
+  static ATTN_DEVICE void run(const Params& p) {
+    const Work work = Work::at<Config::kLayout>(blockIdx.x, p);
+    if (!admit<Config>(p, work)) return;
+    Notes& notes = ptx::in_shared<Notes>(q_tile().base + kBufferBytes);
+    if (threadIdx.x == 0) notes = {work, walk_keys<Config, Tile::kRows, Tile::kKeys>(p, work)};
+    __syncthreads();
+    MmaForward(p, notes.work, notes.walk).attend();
   }
 
  private:
+  ATTN_DEVICE MmaForward(const Params& p, const Work& work, const Walk& walk)
+      : p_(p),
+        work_(work),
+        warp_(ptx::warp()),
+        walk_(walk),
+        kv_(p, work, k_tile(), v_tile(), walk_.all, first_seen()),
+        qk_(q_tile(), warp_row(), k_tile(), warp_key()),
+        pv_({v_tile().base + VTile::step(0, warp_column() * sizeof(typename Math::V) / kPanel)},
+            warp_key()),
+        scales_(p, work, first_row()),
+        weigher_(p, work, first_row()) {}
+
   static ATTN_DEVICE QTile q_tile() { return {ptx::dynamic_shared_base()}; }
-  static ATTN_DEVICE KvTile k_tile() { return {q_tile().base + QTile::kBytes}; }
-  static ATTN_DEVICE KvTile v_tile() { return {k_tile().base + KvTile::kBytes}; }
+  static ATTN_DEVICE KTile k_tile() { return {q_tile().base + QTile::kBytes}; }
+  static ATTN_DEVICE VTile v_tile() { return {k_tile().base + KTile::kBytes}; }
 
-  ATTN_DEVICE int block_row() const { return work_.q_tile * kTileRows; }
-  ATTN_DEVICE int first_row() const { return block_row() + warp_row_; }
+  // A team is the warps that take the same keys.
+  ATTN_DEVICE int team() const { return Tile::kKeyWarps == 1 ? 0 : warp_ / kTeamWarps; }
+  ATTN_DEVICE int place() const { return Tile::kKeyWarps == 1 ? warp_ : warp_ % kTeamWarps; }
+  ATTN_DEVICE int warp_row() const { return place() / Tile::kColumnWarps * kWarpRows; }
+  ATTN_DEVICE int warp_column() const { return place() % Tile::kColumnWarps * kWarpColumns; }
+  ATTN_DEVICE int warp_key() const { return team() * kWarpKeys; }
+  ATTN_DEVICE int first_row() const { return work_.first_row + warp_row(); }
 
-  static ATTN_DEVICE void await_tile() {
-    ptx::wait_for_copies();
-    __syncthreads();
+  ATTN_DEVICE int first_seen() const {
+    const Mask<Config::kMask> mask{p_.scoring, work_.sequence};
+    return mask.keys_of(work_.query(p_, work_.first_row).token).begin;
   }
 
-  ATTN_DEVICE void fetch_first_tiles(int end) {
-    TileLoader<QTile, kThreads> q_loader(
-        q_tile(), locate(p_.q, work_.batch, work_.head, block_row()), p_.q.token_stride);
-    q_loader.template fetch<true>(p_.q_len - block_row());
-    k_loader_.template fetch<true>(end);
-    await_tile();
-    if constexpr (kHoldsQ) {
-      ATTN_UNROLL
-      for (int d = 0; d < kDimBlocks; ++d) read_q(d);
+  ATTN_DEVICE void attend() {
+    if (!walk_.is_empty()) {
+      TileCopier<QTile, Tile::kThreads>(q_tile()).gather(work_.rows - work_.first_row, [&](int row) {
+        return work_.sequence.locate_query(p_.q, work_.query(p_, work_.first_row + row));
+      });
+      fetch_k<true>(walk_.all.begin, 0);
+      await_tiles();
+      qk_.template take_q<Tile::kThreads>(q_tile());
+
+      // An interior tile also fetches a whole tile of K behind it.
+      const auto visit = [&](auto boundary, int key) { attend_tile<decltype(boundary)::kValue>(key); };
+      walk_.template for_each<Tile::kKeys>(visit, !kWarpsPart || first_row() < work_.rows);
     }
+    write_results();
   }
 
-  // One tile of keys, whose K has arrived. The barrier that says that one buffer is full also says
-  // that every warp has finished with the other. Only a boundary tile needs to know where it is.
-  template <bool Boundary> ATTN_DEVICE void attend(int key, int end) {
+  template <bool Boundary> ATTN_DEVICE void fetch_k(int key, u32 offset) {
+    if (Boundary && key >= walk_.all.end) return;
+    kv_.template fetch_k<Boundary>(key, walk_.all.end, offset);
+    scales_.load_k(key + warp_key());
+  }
+
+  // One tile of keys, whose K has arrived.
+  template <bool Boundary> ATTN_DEVICE void attend_tile(int key) {
+    const int own_key = key + warp_key();
     // On the diagonal, the upper warps run out of keys before the lower ones.
-    const bool has_work = !Boundary || key < mask_.seen_by_any(first_row(), kWarpRows);
-    Scores scores;
-    scores.clear();
+    const bool has_work = !Boundary || weigher_.sees_any(own_key);
+    const bool v_is_in_k = kLatent && p_.v_is_in_k;
+    // Values that one branch left unset would hold their registers all round the loop.
+    typename Qk::Scores scores{};
+    typename Weigher::Extras extras{};
+    typename Pv::Weights weights{};
+    const auto weigh = [&] {
+      const auto rescale = [&](int r, float factor) { pv_.rescale(r, factor); };
+      weigher_.template weigh<Boundary>(scores, extras, own_key, rescale, Qk::kZero);
+      if constexpr (kWeighsEarly) Pv::round(scores, weights);
+    };
 
-    v_loader_.template fetch<Boundary>(end - key);
-    if (has_work) multiply_qk(scores);
-    await_tile();
-
-    if (!Boundary || key + kTileKeys < end) {
-      k_loader_.template fetch<Boundary>(end - key - kTileKeys);
+    if (v_is_in_k) {
+      fetch_k<Boundary>(key + Tile::kKeys, KTile::kBytes - k_offset_);
+    } else {
+      kv_.template fetch_v<Boundary>(key, walk_.all.end);
+      scales_.load_v(own_key);
     }
     if (has_work) {
-      if constexpr (Boundary) mask_.apply(scores, first_row(), key);
-      softmax_.absorb(scores, [&](int r, float factor) { output_.scale_row(r, factor); });
-      multiply_pv(scores);
+      extras = weigher_.template load_extras<Boundary>(own_key);
+      qk_.multiply(scores, scales_, k_offset_);
+      if constexpr (kWeighsEarly) weigh();
     }
-    await_tile();
-  }
-
-  ATTN_DEVICE void read_q(int d) {
-    ATTN_UNROLL
-    for (int m = 0; m < kRowBlocks; ++m) q_reader_.read(q_[d][m], m, d);
-  }
-
-  ATTN_DEVICE void multiply_qk(Scores& scores) {
-    ATTN_UNROLL
-    for (int d = 0; d < kDimBlocks; ++d) {
-      if constexpr (!kHoldsQ) read_q(d);
-      ATTN_UNROLL
-      for (int n = 0; n < kKeyBlocks; ++n) {
-        u32 k[4];
-        k_reader_.read(k, n, d);
-        multiply_blocks(scores, n, q_[d], k);
+    if (!v_is_in_k) {
+      await_tiles<kWarpsPart>();
+      fetch_k<Boundary>(key + Tile::kKeys, 0);
+    }
+    if (has_work) {
+      const u32 v_offset = v_is_in_k ? k_offset_ - KTile::kBytes : 0;
+      if constexpr (kWeighsEarly) {
+        pv_.add(weights, scales_, v_offset, [&] { return weigher_.has_weight(); });
+      } else {
+        weigh();
+        pv_.add(scores, scales_, v_offset);
       }
     }
+    await_tiles<kWarpsPart>();
+    if (v_is_in_k) k_offset_ = KTile::kBytes - k_offset_;
   }
 
-  ATTN_DEVICE void multiply_pv(const Scores& weights) {
-    ATTN_UNROLL
-    for (int n = 0; n < kKeyBlocks; ++n) {
-      u32 p[kRowBlocks][4];
-      ATTN_UNROLL
-      for (int m = 0; m < kRowBlocks; ++m) weights.template to_operand<Element>(p[m], m, n);
-      ATTN_UNROLL
-      for (int d = 0; d < kDimBlocks; ++d) {
-        u32 v[4];
-        v_reader_.read(v, n, d);
-        multiply_blocks(output_, d, p, v);
-      }
-    }
-  }
-
-  // Adds left * right to the 16 columns of `result` from 16 * `across`.
-  template <class Result> static ATTN_DEVICE void multiply_blocks(Result& result, int across,
-                                                                  const u32 (&left)[kRowBlocks][4],
-                                                                  const u32 (&right)[4]) {
-    ATTN_UNROLL
-    for (int m = 0; m < kRowBlocks; ++m) {
-      ptx::mma<Element>(result.block[m][2 * across], left[m], right[0], right[1]);
-      ptx::mma<Element>(result.block[m][2 * across + 1], left[m], right[2], right[3]);
-    }
-  }
-
-  // The output passes through the warp's own rows of the Q buffer, to leave in whole cache lines.
   ATTN_DEVICE void write_results() {
-    float lse[Output::kRows];
-    softmax_.finish(output_, lse);
-    __syncwarp();
-    stage_output<Element>(output_, q_tile(), warp_row_);
-    __syncwarp();
-    // Finding the head again costs less than the registers that would carry it through the loop.
-    const Work work = Work::at(pin(blockIdx.x), p_);
-    store_rows<kWarpRows>(q_tile(), warp_row_, locate(p_.out, work.batch, work.head, first_row()),
-                          p_.out.token_stride, p_.q_len - first_row());
-    store_lse<Output>(lse, p_, work, first_row());
+    Output& output = pv_.finish();
+    Masses masses;
+    weigher_.finish(output, masses);
+    if constexpr (kPaged) {
+      if (__syncthreads_or(kv_.lacked_a_page())) {
+        weigher_.spoil_rows_that_lack_pages(masses, walk_.all);
+      }
+    }
+    if constexpr (Tile::kKeyWarps > 1) {
+      merge_teams(output, masses);
+      if (team() > 0) return;
+    }
+
+    const Results<Config, Output> results{p_, work_, first_row(), warp_column()};
+    if (!results.finish(output, masses)) return;
+    if constexpr (kStages) {
+      store_rows<typename Config::OutElement>(
+          output, {q_tile().base + place() * Staging<Output>::kBytes}, work_.rows - first_row(),
+          [&](int i) { return results.locate_row(first_row() + i); });
+    } else {
+      results.store(output);
+    }
   }
 
-  const ForwardParams& p_;
-  const Work work_;
-  const Mask<Config::kMask> mask_;
-  const int warp_row_;
-  TileLoader<KvTile, kThreads> k_loader_;
-  TileLoader<KvTile, kThreads> v_loader_;
-  const BlockReader<QTile, Operand::left> q_reader_;
-  const BlockReader<KvTile, Operand::right_by_column> k_reader_;
-  const BlockReader<KvTile, Operand::right_by_depth> v_reader_;
-  OnlineSoftmax<Output::kRows> softmax_;
-  u32 q_[kDimBlocks][kRowBlocks][4];
-  Output output_;
+  // Every warp hands its registers to the one at its place in the first team.
+  ATTN_DEVICE void merge_teams(Output& output, Masses& masses) const {
+    static_assert(Output::kRows == 2);
+    const auto address = [&](int team, int chunk) {
+      return q_tile().base + kStagingBytes + ((team - 1) * kTeamWarps + place()) * kWarpPartBytes +
+             (chunk * kWarpSize + ptx::lane()) * sizeof(Chunk);
+    };
+    const auto store = [&](int chunk, float a, float b, float c, float d) {
+      ptx::store_shared(address(team(), chunk), Chunk{__float_as_uint(a), __float_as_uint(b),
+                                                      __float_as_uint(c), __float_as_uint(d)});
+    };
+    auto& blocks = output.block[0];
+    if (team() > 0) {
+      store(0, masses[0].exponent, masses[0].sum, masses[1].exponent, masses[1].sum);
+      ATTN_UNROLL
+      for (int n = 0; n + 1 < kPartChunks; ++n) {
+        store(n + 1, blocks[n][0], blocks[n][1], blocks[n][2], blocks[n][3]);
+      }
+    }
+    __syncthreads();
+    if (team() > 0) return;
+    ATTN_NO_UNROLL
+    for (int other = 1; other < Tile::kKeyWarps; ++other) {
+      const auto load = [&](int chunk) {
+        const Chunk c = ptx::load_shared_chunk(address(other, chunk));
+        return Run<float, 4>{c.word[0], c.word[1], c.word[2], c.word[3]};
+      };
+      const auto mass = load(0);
+      const Mass::Shares shares[2] = {masses[0].merge({mass[0], mass[1]}),
+                                      masses[1].merge({mass[2], mass[3]})};
+      ATTN_UNROLL
+      for (int n = 0; n + 1 < kPartChunks; ++n) {
+        const auto values = load(n + 1);
+        ATTN_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          blocks[n][i] = fmaf(values[i], shares[i / 2].other, blocks[n][i] * shares[i / 2].own);
+        }
+      }
+    }
+  }
+
+  const Params& p_;
+  const Work& work_;
+  const int warp_;
+  const Walk& walk_;
+  Kv kv_;
+  Qk qk_;
+  Pv pv_;
+  typename Qk::Scales scales_;
+  Weigher weigher_;
+  // From K's buffer to the one that holds the present tile.
+  u32 k_offset_ = 0;
 };
 
 }  // namespace attn

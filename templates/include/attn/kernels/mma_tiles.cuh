@@ -1,79 +1,148 @@
 // How the mma family moves tiles: global to shared by `cp.async`, shared to registers by
-// `ldmatrix`, and shared back to global.
+// `ldmatrix`, and registers back to global through shared memory.
 #pragma once
 
 #include <attn/core/shared_tile.cuh>
+#include <attn/ptx/barrier.cuh>
 #include <attn/ptx/memory.cuh>
 #include <attn/ptx/mma.cuh>
 #include <attn/ptx/warp.cuh>
 
 namespace attn {
 
-// Copies consecutive tiles of one head into one shared buffer, with all `Threads` of the block.
-// Eight threads take 128 contiguous bytes, so that every request is for whole cache lines.
-template <class Tile, int Threads> class TileLoader {
- public:
-  ATTN_DEVICE TileLoader(Tile tile, const u8* first_token, i64 token_stride)
-      : to_(pin(tile.at(row(), chunk()))),
-        from_(pin(first_token + row() * token_stride + chunk() * sizeof(Chunk))),
-        pass_stride_(kPassRows * token_stride) {}
+// Where a thread's first chunk of a row comes from. A row that does not exist becomes zeros: stale
+// bytes there could be NaN, which a weight of 0 would not cancel.
+struct Source {
+  const u8* chunk;
+  bool exists;
+};
 
-  // Starts copying the next tile. With `Ragged`, only its first `rows` rows exist, and the rest
-  // become zeros: stale bytes there could be NaN, which a weight of 0 would not cancel.
-  template <bool Ragged> ATTN_DEVICE void fetch(int rows) {
+// A thread's addresses are worked out for a tile at the start of shared memory. The tile's own place
+// is a constant for each instruction to add, and tiles of one shape then share the registers.
+template <class Tile> ATTN_DEVICE u32 address_at_start(int row, int chunk) {
+  return pin(Tile{ptx::dynamic_shared_base()}.at(row, chunk));
+}
+
+template <class Tile> ATTN_DEVICE u32 place_of(Tile tile) {
+  return tile.base - ptx::dynamic_shared_base();
+}
+
+// Copies rows into a shared tile with the `Threads` of the block, in passes. The threads of a row
+// take a panel's contiguous bytes, so that every request is for whole cache lines.
+template <class Tile, int Threads> class TileCopier {
+ public:
+  static constexpr int kPassRows = smaller(Threads / Tile::kPanelChunks, Tile::kRows);
+  static constexpr int kPasses = Tile::kRows / kPassRows;
+  static_assert(kPassRows % 8 == 0 && Tile::kRows % kPassRows == 0);
+
+  // This thread's row in the first pass, and the offset of its chunk in a panel.
+  static ATTN_DEVICE int row() { return threadIdx.x / Tile::kPanelChunks; }
+  static ATTN_DEVICE int byte() { return chunk() * sizeof(Chunk); }
+
+  ATTN_DEVICE explicit TileCopier(Tile tile) : to_(address_at_start<Tile>(row(), chunk())), place_(place_of(tile)) {}
+
+  // Starts copying what `source_of(pass)` gives, to `offset` bytes past the tile. The rest of a last
+  // panel becomes zeros. Unless `Ragged`, every row exists.
+  template <bool Ragged, class SourceOf>
+  ATTN_DEVICE void start(SourceOf source_of, u32 offset = 0) const {
+    if (kPassRows * Tile::kPanelChunks < Threads && row() >= kPassRows) return;
     ATTN_UNROLL
-    for (int first = 0; first < Tile::kRows; first += kPassRows) {
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const Source source = source_of(pass);
       ATTN_UNROLL
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        const u32 to = to_ + Tile::step(first, panel);
-        const u8* from = from_ + panel * Tile::kPanelRowBytes;
-        if constexpr (Ragged) {
-          ptx::copy_async_or_zero(to, from, row() < rows - first);
+        const u32 to = to_ + place_ + offset + Tile::step(pass * kPassRows, panel);
+        const u8* from = source.chunk + panel * Tile::kPanelRowBytes;
+        if (Ragged || !Tile::has(panel, Tile::kPanelChunks - 1)) {
+          ptx::copy_async_or_zero(to, from, (!Ragged || source.exists) && Tile::has(panel, chunk()));
         } else {
           ptx::copy_async(to, from);
         }
       }
-      from_ = pin(from_ + pass_stride_);
     }
-    ptx::commit_copies();
+  }
+
+  // The same for the first `rows` rows, each of which `locate_row` finds.
+  template <class LocateRow> ATTN_DEVICE void gather(int rows, LocateRow locate_row) const {
+    start<true>([&](int pass) {
+      const int own = row() + pass * kPassRows;
+      return Source{locate_row(own) + byte(), own < rows};
+    });
   }
 
  private:
-  static constexpr int kPassRows = Threads / Tile::kPanelChunks;
-  static_assert(kPassRows % 8 == 0 && Tile::kRows % kPassRows == 0);
-
-  static ATTN_DEVICE int row() { return threadIdx.x / Tile::kPanelChunks; }
   static ATTN_DEVICE int chunk() { return threadIdx.x % Tile::kPanelChunks; }
 
   u32 to_;
+  u32 place_;
+};
+
+// Copies consecutive tiles of one head. If its rows are known to be `Adjacent`, their distances
+// fold into the instructions.
+template <class Tile, int Threads, bool Adjacent = false> class TileLoader {
+  using Copier = TileCopier<Tile, Threads>;
+
+ public:
+  ATTN_DEVICE TileLoader(Tile tile, const u8* first_token, i64 token_stride)
+      : copier_(tile),
+        from_(pin(first_token + Copier::row() * token_stride + Copier::byte())),
+        pass_stride_(Copier::kPassRows * token_stride) {}
+
+  // Starts copying the next tile. With `Ragged`, only its first `rows` rows exist.
+  template <bool Ragged> ATTN_DEVICE void fetch(int rows, u32 offset = 0) {
+    const auto source_of = [&](int pass) {
+      const Source source{from_, Copier::row() < rows - pass * Copier::kPassRows};
+      from_ = Adjacent ? from_ + Copier::kPassRows * Tile::kRowBytes : pin(from_ + pass_stride_);
+      return source;
+    };
+    copier_.template start<Ragged>(source_of, offset);
+  }
+
+ private:
+  Copier copier_;
   const u8* from_;
   i64 pass_stride_;
 };
+
+// Waits for the block's copies. The barrier also says that every warp has finished with whatever
+// buffer it used before. With `Apart`, warps may get here by different calls.
+template <bool Apart = false> ATTN_DEVICE void await_tiles() {
+  ptx::wait_for_copies();
+  if constexpr (Apart) {
+    ptx::sync_block_from_anywhere();
+  } else {
+    __syncthreads();
+  }
+}
 
 // The part that a tile plays in a product, which decides the order of its 8 x 8 matrices.
 enum class Operand {
   left,             // Rows are the result's rows: Q.
   right_by_column,  // Rows are the result's columns: K.
   right_by_depth,   // Rows run along the sum: V.
+  bytes_by_depth,   // The same for 8-bit V, which is sorted afterwards and so can have K's order.
 };
 
-// Reads 16 x 16 blocks of a tile of 16-bit elements. A right operand's block holds two MMAs' worth:
-// registers 0 and 1 give the first eight columns of the result, 2 and 3 the next eight.
+// Reads blocks of 16 rows by 32 bytes. For 16-bit elements, a right operand's block holds two MMAs'
+// worth: registers 0 and 1 give the first eight columns of the result, 2 and 3 the next eight.
 template <class Tile, Operand Part> class BlockReader {
  public:
-  ATTN_DEVICE explicit BlockReader(Tile tile, int first_row = 0) {
+  static constexpr int kPanelBlocks = Tile::kPanelChunks / 2;
+
+  ATTN_DEVICE explicit BlockReader(Tile tile, int first_row = 0) : place_(place_of(tile)) {
     const int matrix = ptx::lane() / 8;
-    const bool down_first = Part != Operand::right_by_column;
+    const bool down_first = Part == Operand::left || Part == Operand::right_by_depth;
     const int row = first_row + ptx::lane() % 8 + 8 * (down_first ? matrix % 2 : matrix / 2);
     const int chunk = down_first ? matrix / 2 : matrix % 2;
     ATTN_UNROLL
-    for (int i = 0; i < kPanelBlocks; ++i) address_[i] = pin(tile.at(row, 2 * i + chunk));
+    for (int i = 0; i < kPanelBlocks; ++i) address_[i] = address_at_start<Tile>(row, 2 * i + chunk);
   }
 
-  ATTN_DEVICE void read(u32 (&block)[4], int down, int across) const {
-    const u32 address =
-        address_[across % kPanelBlocks] + Tile::step(16 * down, across / kPanelBlocks);
-    if constexpr (Part == Operand::right_by_depth) {
+  // From the tile that lies `offset` bytes further on.
+  ATTN_DEVICE void read(u32 (&block)[4], int down, int across, u32 offset = 0) const {
+    const u32 address = address_[across % kPanelBlocks] + place_ + offset +
+                        Tile::step(16 * down, across / kPanelBlocks);
+    if constexpr (Part == Operand::right_by_depth || Part == Operand::bytes_by_depth) {
       ptx::load_matrices_transposed(block, address);
     } else {
       ptx::load_matrices(block, address);
@@ -81,24 +150,54 @@ template <class Tile, Operand Part> class BlockReader {
   }
 
  private:
-  static constexpr int kPanelBlocks = Tile::kPanelChunks / 2;
   u32 address_[kPanelBlocks];
+  u32 place_;
 };
 
-// One warp copies `Rows` rows of `tile` from `tile_row` to global memory, stopping after `rows`.
-template <int Rows, class Tile>
-ATTN_DEVICE void store_rows(Tile tile, int tile_row, u8* first_token, i64 token_stride, int rows) {
-  constexpr int kPassRows = kWarpSize / Tile::kPanelChunks;
-  const int row = ptx::lane() / Tile::kPanelChunks;
-  const int chunk = ptx::lane() % Tile::kPanelChunks;
-  u8* to = first_token + row * token_stride + chunk * sizeof(Chunk);
+// Adds left * right to the 16 columns of `result` from 16 * `across`, or to the 8 that it has there.
+template <class Element, class Result, int Blocks>
+ATTN_DEVICE void multiply_blocks(Result& result, int across, const u32 (&left)[Blocks][4],
+                                 const u32 (&right)[4]) {
   ATTN_UNROLL
-  for (int first = 0; first < Rows; first += kPassRows, to += kPassRows * token_stride) {
-    const u32 from = tile.at(tile_row + first + row, chunk);
+  for (int m = 0; m < Blocks; ++m) {
+    ptx::mma<Element>(result.block[m][2 * across], left[m], right[0], right[1]);
+    if (2 * across + 1 < int(sizeof(result.block[m]) / sizeof(result.block[m][0]))) {
+      ptx::mma<Element>(result.block[m][2 * across + 1], left[m], right[2], right[3]);
+    }
+  }
+}
+
+// The shared memory through which one warp stores an accumulator.
+template <class Output> using Staging = SharedTile<8 * Output::kRows, 8 * Output::kColumns>;
+
+// Rounds `output` to a 16-bit `Element`, and stores its first `rows` rows where `locate_row` says.
+// They pass through `tile`, which is this warp's alone, so as to leave in whole cache lines.
+template <class Element, class Output, class LocateRow>
+ATTN_DEVICE void store_rows(const Output& output, Staging<Output> tile, int rows,
+                            LocateRow locate_row) {
+  using Tile = Staging<Output>;
+  ATTN_UNROLL
+  for (int pair = 0; pair < Output::kColumns / 2; ++pair) {
+    const u32 address = tile.at(Output::row_of(0), pair % Tile::kPanelChunks) +
+                        Output::column_of(0) * sizeof(Element);
+    ATTN_UNROLL
+    for (int r = 0; r < Output::kRows; ++r) {
+      ptx::store_shared(address + Tile::step(8 * r, pair / Tile::kPanelChunks),
+                        output.template packed<Element>(r, pair));
+    }
+  }
+  __syncwarp();
+
+  const int chunk = ptx::lane() % Tile::kPanelChunks;
+  ATTN_UNROLL
+  for (int first = 0; first < Tile::kRows; first += kWarpSize / Tile::kPanelChunks) {
+    const int row = first + ptx::lane() / Tile::kPanelChunks;
+    u8* to = locate_row(row) + chunk * sizeof(Chunk);
     ATTN_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      const Chunk values = ptx::load_shared_chunk(from + Tile::step(0, panel));
-      if (first + row < rows) ptx::store_global(to + panel * Tile::kPanelRowBytes, values);
+      if (!Tile::has(panel, chunk)) continue;
+      const Chunk values = ptx::load_shared_chunk(tile.at(row, chunk) + Tile::step(0, panel));
+      if (row < rows) ptx::store_global(to + panel * Tile::kPanelRowBytes, values);
     }
   }
 }

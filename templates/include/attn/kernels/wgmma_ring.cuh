@@ -1,4 +1,4 @@
-// A ring of shared buffers that one thread fills by TMA and the consumer warps empty.
+// A ring of shared buffers, which a producer fills and consumers empty.
 #pragma once
 
 #include <attn/core/params.cuh>
@@ -7,39 +7,64 @@
 
 namespace attn {
 
-// Each stage holds `Tiles` tiles, for consecutive tokens, and has two barriers: one completes when
-// its bytes have arrived, the other when every reader has let go. The producer and each consumer
-// walk the ring with a copy of their own.
+// Calls `copy(address, corner)` for each box of `tile`. A box is one panel, which is as wide as
+// TMA's swizzle. Tensor maps count in units of two bytes, whatever the elements are.
+template <class Tile, class Copy>
+ATTN_DEVICE void for_each_box(Tile tile, ptx::Corner corner, Copy copy) {
+  ATTN_UNROLL
+  for (int panel = 0; panel < Tile::kPanels; ++panel, corner.dim += Tile::kPanelRowBytes / 2) {
+    copy(tile.base + Tile::step(0, panel), corner);
+  }
+}
+
+// Each stage holds `Tiles` tiles and has two barriers: one completes when its bytes have arrived,
+// the other when every reader has let go. The producer and each consumer walk the ring with a copy
+// of their own.
 template <class Tile, int Stages, int Tiles = 1> class Ring {
  public:
   static constexpr int kStageBytes = Tiles * Tile::kBytes;
   static constexpr int kBytes = Stages * kStageBytes;
   static constexpr int kBarrierBytes = 2 * Stages * ptx::Mbarrier::kBytes;
 
-  ATTN_DEVICE Ring(u32 buffers, u32 barriers) : buffers_(buffers), barriers_(barriers) {}
+  // Takes its memory from these addresses, and moves them on.
+  ATTN_DEVICE Ring(u32& buffers, u32& barriers) : buffers_(buffers), barriers_(barriers) {
+    buffers += kBytes;
+    barriers += kBarrierBytes;
+  }
 
-  ATTN_DEVICE void init_barriers(int readers) {
+  ATTN_DEVICE void init_barriers(int writers, int readers) {
     ATTN_UNROLL
     for (int i = 0; i < Stages; ++i, advance()) {
-      full().init(1);
+      full().init(writers);
       empty().init(readers);
     }
   }
 
-  // Fills the next stage from `corner` on, once it is free. In the first lap every stage is.
-  ATTN_DEVICE void fill(const TensorMap& map, ptx::Corner corner) {
+  // Waits until the next stage is free. In the first lap every stage is.
+  ATTN_DEVICE Tile claim() const {
     empty().wait(lap() ^ 1);
+    return tile(0);
+  }
+
+  // Moves on from a stage that was filled by hand. Of each writer, one thread reports.
+  ATTN_DEVICE void publish(bool reports) {
+    full().arrive_if(reports);
+    advance();
+  }
+
+  // Fills the next stage by TMA, with tile `index` from `corner_of(index)`.
+  template <class CornerOf> ATTN_DEVICE void fill(const TensorMap& map, CornerOf corner_of) {
+    claim();
     full().arrive_expecting(kStageBytes);
     ATTN_UNROLL
     for (int index = 0; index < Tiles; ++index) {
-      for_each_box(tile(index), corner,
+      for_each_box(tile(index), corner_of(index),
                    [&](u32 address, ptx::Corner at) { ptx::load_box(address, &map, at, full()); });
-      corner.token += Tile::kRows;
     }
     advance();
   }
 
-  // Waits for the next stage.
+  // Waits until the next stage is full.
   ATTN_DEVICE Tile acquire(int index = 0) const {
     full().wait(lap());
     return tile(index);
@@ -49,15 +74,6 @@ template <class Tile, int Stages, int Tiles = 1> class Ring {
   ATTN_DEVICE void release(bool reports) {
     empty().arrive_if(reports);
     advance();
-  }
-
-  // A box is one panel, which is as wide as TMA's swizzle.
-  template <class Copy>
-  static ATTN_DEVICE void for_each_box(Tile tile, ptx::Corner corner, Copy copy) {
-    ATTN_UNROLL
-    for (int panel = 0; panel < Tile::kPanels; ++panel, corner.dim += Tile::kPanelRowBytes / 2) {
-      copy(tile.base + Tile::step(0, panel), corner);
-    }
   }
 
  private:

@@ -40,6 +40,9 @@ struct Mbarrier {
   }
 };
 
+// Unlike `__syncthreads`, this need not be the same instruction for every warp.
+ATTN_DEVICE void sync_block_from_anywhere() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 // Barrier 0 is that of `__syncthreads`.
 ATTN_DEVICE void sync_barrier(u32 id, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

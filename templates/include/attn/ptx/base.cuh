@@ -21,11 +21,41 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+struct e4m3 {
+  u8 bits;
+};
+// An e4m3 that shares a power-of-two scale with 31 others.
+struct mxfp8 {
+  u8 bits;
+};
+struct s8 {
+  u8 bits;
+};
+using f32 = float;
 
 template <class A, class B> inline constexpr bool kSame = false;
 template <class A> inline constexpr bool kSame<A, A> = true;
 
+template <bool Condition, class Then, class Else> struct Choose {
+  using Type = Then;
+};
+template <class Then, class Else> struct Choose<false, Then, Else> {
+  using Type = Else;
+};
+template <bool Condition, class Then, class Else> using If =
+    typename Choose<Condition, Then, Else>::Type;
+
+// Hands a constant to a generic lambda.
+template <bool Value> struct Flag {
+  static constexpr bool kValue = Value;
+};
+
 inline constexpr int kWarpSize = 32;
+
+__host__ __device__ constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int round_up(int a, int b) { return divide_up(a, b) * b; }
+__host__ __device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
+__host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
 // Sixteen bytes: the widest access, and the unit that copies and swizzles work in.
 struct alignas(16) Chunk {

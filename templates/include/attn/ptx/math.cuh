@@ -1,11 +1,16 @@
-// Single-instruction arithmetic and conversions.
+// Single-instruction arithmetic.
 #pragma once
 
 #include <attn/ptx/base.cuh>
 
 namespace attn::ptx {
 
+inline constexpr float kLn2 = 0.693147180559945309f;
+inline constexpr float kLog2E = 1.44269504088896341f;
+inline constexpr float kHighest = 0x1.fffffep127f;
+
 ATTN_DEVICE float negative_infinity() { return __int_as_float(0xff800000); }
+ATTN_DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
 
 ATTN_DEVICE float exp2(float x) {
   float y;
@@ -25,22 +30,30 @@ ATTN_DEVICE float reciprocal(float x) {
   return y;
 }
 
+// Within a relative error of 2^-11.
+ATTN_DEVICE float tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Unlike `fminf`, this passes a NaN on.
+ATTN_DEVICE float minimum(float a, float b) {
+  float y;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+ATTN_DEVICE u32 multiply_f16_pairs(u32 a, u32 b) {
+  u32 product;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
 ATTN_DEVICE float multiply_rounding_up(float a, float b) {
   float y;
   asm("mul.rp.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
   return y;
-}
-
-// Rounds two floats to `Element` and packs them, `low` at the lower address.
-template <class Element> ATTN_DEVICE u32 pack(float low, float high) {
-  u32 pair;
-  if constexpr (kSame<Element, f16>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    static_assert(kSame<Element, bf16>, "no packed conversion to this type");
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
 }
 
 }  // namespace attn::ptx

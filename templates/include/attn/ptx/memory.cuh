@@ -11,8 +11,18 @@ ATTN_DEVICE u32 dynamic_shared_base() {
   return static_cast<u32>(__cvta_generic_to_shared(dynamic_shared));
 }
 
+template <class T> ATTN_DEVICE T& in_shared(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 ATTN_DEVICE void store_shared(u32 address, u32 value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+ATTN_DEVICE void store_shared(u32 address, const Chunk& c) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(c.word[0]),
+               "r"(c.word[1]), "r"(c.word[2]), "r"(c.word[3])
+               : "memory");
 }
 
 ATTN_DEVICE Chunk load_shared_chunk(u32 address) {
@@ -22,6 +32,29 @@ ATTN_DEVICE Chunk load_shared_chunk(u32 address) {
                : "r"(address)
                : "memory");
   return c;
+}
+
+// Element `index` of an array in global memory that no thread of this kernel writes.
+template <class T> ATTN_DEVICE T read(const void* array, i64 index = 0) {
+  return __ldg(static_cast<const T*>(array) + index);
+}
+
+template <class T> ATTN_DEVICE T read(u64 array, i64 index = 0) {
+  return read<T>(reinterpret_cast<const void*>(array), index);
+}
+
+template <class T> ATTN_DEVICE void write(void* address, T value) {
+  __builtin_assume(__isGlobal(address));
+  *static_cast<T*>(address) = value;
+}
+
+// As integers, floats with the sign bit clear order like their values, and the others backwards.
+ATTN_DEVICE void raise_to(float* address, float value) {
+  if (__float_as_int(value) >= 0) {
+    asm volatile("red.global.max.s32 [%0], %1;" ::"l"(address), "r"(__float_as_int(value)));
+  } else {
+    asm volatile("red.global.min.u32 [%0], %1;" ::"l"(address), "r"(__float_as_uint(value)));
+  }
 }
 
 ATTN_DEVICE void store_global(u8* address, const Chunk& c) {
@@ -40,6 +73,13 @@ ATTN_DEVICE void copy_async(u32 to, const u8* from) {
 ATTN_DEVICE void copy_async_or_zero(u32 to, const u8* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// The same for two words.
+ATTN_DEVICE void copy_pair_async_or_zero(u32 to, const u8* from, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 8 : 0)
                : "memory");
 }
 

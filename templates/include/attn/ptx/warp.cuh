@@ -15,15 +15,27 @@ ATTN_DEVICE int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 
 
 ATTN_DEVICE bool any_lane(bool predicate) { return __any_sync(kAllLanes, predicate); }
 
-// A quad is the four consecutive lanes that share a row of an accumulator.
-ATTN_DEVICE float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
-  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+ATTN_DEVICE int count_lanes(bool predicate) { return __popc(__ballot_sync(kAllLanes, predicate)); }
+
+template <class T> ATTN_DEVICE T from_lane(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
 }
 
-ATTN_DEVICE float quad_sum(float x) {
-  x += __shfl_xor_sync(kAllLanes, x, 1);
-  return x + __shfl_xor_sync(kAllLanes, x, 2);
+// Over each run of `Lanes` lanes.
+template <int Lanes> ATTN_DEVICE float max_over(float x) {
+  ATTN_UNROLL
+  for (int step = 1; step < Lanes; step *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, step));
+  return x;
 }
+
+template <int Lanes> ATTN_DEVICE float sum_over(float x) {
+  ATTN_UNROLL
+  for (int step = 1; step < Lanes; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+  return x;
+}
+
+// A quad is the four consecutive lanes that share a row of an accumulator.
+ATTN_DEVICE float quad_max(float x) { return max_over<4>(x); }
+ATTN_DEVICE float quad_sum(float x) { return sum_over<4>(x); }
 
 }  // namespace attn::ptx

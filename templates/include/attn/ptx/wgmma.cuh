@@ -60,17 +60,17 @@ struct SharedOperand {
 template <int Width> struct Wgmma;
 
 // clang-format off
-#define ATTN_D8(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
-#define ATTN_D16(i) ATTN_D8(i), ATTN_D8(i + 1)
-#define ATTN_D32(i) ATTN_D16(i), ATTN_D16(i + 2)
-#define ATTN_D64(i) ATTN_D32(i), ATTN_D32(i + 4)
-#define ATTN_VALUES_64 ATTN_D64(0)
-#define ATTN_VALUES_80 ATTN_VALUES_64, ATTN_D16(8)
-#define ATTN_VALUES_96 ATTN_VALUES_80, ATTN_D16(10)
-#define ATTN_VALUES_128 ATTN_VALUES_96, ATTN_D32(12)
-#define ATTN_VALUES_160 ATTN_VALUES_128, ATTN_D32(16)
-#define ATTN_VALUES_192 ATTN_VALUES_160, ATTN_D32(20)
-#define ATTN_VALUES_256 ATTN_VALUES_192, ATTN_D64(24)
+#define ATTN_D8(c, i) c(d[i][0]), c(d[i][1]), c(d[i][2]), c(d[i][3])
+#define ATTN_D16(c, i) ATTN_D8(c, i), ATTN_D8(c, i + 1)
+#define ATTN_D32(c, i) ATTN_D16(c, i), ATTN_D16(c, i + 2)
+#define ATTN_D64(c, i) ATTN_D32(c, i), ATTN_D32(c, i + 4)
+#define ATTN_VALUES_64(c) ATTN_D64(c, 0)
+#define ATTN_VALUES_80(c) ATTN_VALUES_64(c), ATTN_D16(c, 8)
+#define ATTN_VALUES_96(c) ATTN_VALUES_80(c), ATTN_D16(c, 10)
+#define ATTN_VALUES_128(c) ATTN_VALUES_96(c), ATTN_D32(c, 12)
+#define ATTN_VALUES_160(c) ATTN_VALUES_128(c), ATTN_D32(c, 16)
+#define ATTN_VALUES_192(c) ATTN_VALUES_160(c), ATTN_D32(c, 20)
+#define ATTN_VALUES_256(c) ATTN_VALUES_192(c), ATTN_D64(c, 24)
 
 #define ATTN_NAMES_64 \
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
@@ -96,13 +96,13 @@ template <int Width> struct Wgmma;
                "setp.ne.u32 p, %" #accumulate_ ", 0;\n"                                      \
                "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." #type "." #type         \
                " {" ATTN_NAMES_##width "}, a, b, p, 1, 1, 0, 0;\n}"                          \
-               : ATTN_VALUES_##width : "r"(a.word), "r"(b.word), "r"(u32(accumulate)))
+               : ATTN_VALUES_##width("+f") : "r"(a.word), "r"(b.word), "r"(u32(accumulate)))
 #define ATTN_REGISTER_PRODUCT(type, width, a0, a1, a2, a3, b_)                               \
   asm volatile("{\n.reg .b64 b;\nmov.b64 b, {%" #b_ ", 0x40000040};\n"                       \
                "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." #type "." #type         \
                " {" ATTN_NAMES_##width "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "},"        \
                " b, 1, 1, 1, 1;\n}"                                                          \
-               : ATTN_VALUES_##width : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.word))
+               : ATTN_VALUES_##width("+f") : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.word))
 #define ATTN_FOR_ELEMENT(product, ...)                                                       \
   static_assert(kSame<Element, f16> || kSame<Element, bf16>, "no wgmma for this type");      \
   if constexpr (kSame<Element, f16>) product(f16, __VA_ARGS__); else product(bf16, __VA_ARGS__)
@@ -127,6 +127,40 @@ ATTN_WGMMA(128, 64, 65, 66, 67, 68)
 ATTN_WGMMA(160, 80, 81, 82, 83, 84)
 ATTN_WGMMA(192, 96, 97, 98, 99, 100)
 ATTN_WGMMA(256, 128, 129, 130, 131, 132)
+
+// The products of 8-bit operands, over 32 of the sum. They cannot transpose, so the rows of both
+// operands run along the sum. Rows are 128 or 64 swizzled bytes long.
+template <int RowBytes> ATTN_DEVICE u64 describe(SharedOperand operand) {
+  static_assert(RowBytes == 128 || RowBytes == 64);
+  return u64(RowBytes == 128 ? 0x40000040 : 0x80000020) << 32 | operand.word;
+}
+
+ATTN_DEVICE void wgmma_int8(u32 (&d)[16][4], u64 a, u64 b, bool accumulate) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %66, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" ATTN_NAMES_128 "}, %64, %65, p;\n}"
+               : ATTN_VALUES_128("+r") : "l"(a), "l"(b), "r"(u32(accumulate)));
+}
+
+ATTN_DEVICE void wgmma_e4m3(float (&d)[16][4], u64 a, u64 b, bool accumulate) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %66, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+               " {" ATTN_NAMES_128 "}, %64, %65, p, 1, 1;\n}"
+               : ATTN_VALUES_128("+f") : "l"(a), "l"(b), "r"(u32(accumulate)));
+}
+
+#define ATTN_WGMMA_E4M3(width, a0, a1, a2, a3, b_, accumulate_)                              \
+  ATTN_DEVICE void wgmma_e4m3(float (&d)[width / 8][4], const u32 (&a)[4], u64 b,            \
+                              bool accumulate) {                                             \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %" #accumulate_ ", 0;\n"                  \
+                 "wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3"              \
+                 " {" ATTN_NAMES_##width "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "},"      \
+                 " %" #b_ ", p, 1, 1;\n}"                                                    \
+                 : ATTN_VALUES_##width("+f")                                                 \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(accumulate))); \
+  }
+
+ATTN_WGMMA_E4M3(64, 32, 33, 34, 35, 36, 37)
+ATTN_WGMMA_E4M3(128, 64, 65, 66, 67, 68, 69)
 // clang-format on
 
 }  // namespace attn::ptx

@@ -1,0 +1,69 @@
+//! Batches whose lengths differ, and lie in device memory.
+
+use crate::Slice;
+
+/// Sequences that are packed end to end, for [`Call::varlen`](crate::Call::varlen).
+#[derive(Clone, Copy, Debug)]
+pub struct Varlen<'a> {
+    pub(super) q_starts: Slice<'a, i32>,
+    pub(super) kv_starts: Slice<'a, i32>,
+    pub(super) limits: [Option<usize>; 2],
+}
+
+/// Packed queries on a cache of pages, for [`Call::paged`](crate::Call::paged).
+#[derive(Clone, Copy, Debug)]
+pub struct Paged<'a> {
+    pub(super) q_starts: Slice<'a, i32>,
+    pub(super) kv_lens: Slice<'a, i32>,
+    pub(super) block_table: Slice<'a, i32>,
+    pub(super) table_width: usize,
+    pub(super) limits: [Option<usize>; 2],
+}
+
+impl<'a> Varlen<'a> {
+    /// Sequence `i` has the queries from `cu_seqlens_q[i]` up to `cu_seqlens_q[i + 1]`, and likewise
+    /// the keys. Tokens outside every sequence are neither read nor written.
+    pub fn new(
+        cu_seqlens_q: impl Into<Slice<'a, i32>>,
+        cu_seqlens_kv: impl Into<Slice<'a, i32>>,
+    ) -> Self {
+        Self { q_starts: cu_seqlens_q.into(), kv_starts: cu_seqlens_kv.into(), limits: [None; 2] }
+    }
+}
+
+impl<'a> Paged<'a> {
+    /// Sequence `i` has the queries from `cu_seqlens_q[i]` up to `cu_seqlens_q[i + 1]`, and `kv_lens[i]`
+    /// keys, its newest included. Their pages are row `i` of `block_table`, a contiguous
+    /// `[sequences, table_width]`.
+    pub fn new(
+        cu_seqlens_q: impl Into<Slice<'a, i32>>,
+        kv_lens: impl Into<Slice<'a, i32>>,
+        block_table: impl Into<Slice<'a, i32>>,
+        table_width: usize,
+    ) -> Self {
+        let (q_starts, kv_lens, block_table) =
+            (cu_seqlens_q.into(), kv_lens.into(), block_table.into());
+        Self { q_starts, kv_lens, block_table, table_width, limits: [None; 2] }
+    }
+}
+
+macro_rules! limits {
+    ($($lengths:ident),+) => {$(
+        impl $lengths<'_> {
+            /// Promises that no sequence has more queries; one that does gets NaN. Without this, any may
+            /// have them all. A step of decoding should state it, and so spare a launch.
+            pub fn max_q_len(mut self, queries: usize) -> Self {
+                self.limits[0] = Some(queries);
+                self
+            }
+
+            /// Promises that no sequence has more keys; one that does gets NaN. Without this, any may have
+            /// as many as there is room for. Splits and guards go by this limit.
+            pub fn max_kv_len(mut self, keys: usize) -> Self {
+                self.limits[1] = Some(keys);
+                self
+            }
+        }
+    )+};
+}
+limits!(Varlen, Paged);

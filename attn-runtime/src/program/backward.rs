@@ -1,0 +1,53 @@
+//! The launches of a backward call.
+
+use attn_spec::Entry;
+use attn_spec::params::{BackwardParams, Params, Tensor};
+
+use super::tiling::Tiling;
+use super::workspace::Arena;
+use super::{Extra, Program, Steps};
+use crate::Result;
+use crate::request::{Gradients, Role};
+
+impl Program<'_> {
+    pub(super) fn place_terms(&self, arena: &mut Arena) -> Tensor {
+        arena.tensor([self.sizes.heads, self.sizes.batch(), self.sizes.q.tokens], 8)
+    }
+
+    pub(super) fn backward_tilings(&self) -> [Tiling; 2] {
+        let rows = [self.kernel.d_q_tile, self.kernel.d_kv_tile]
+            .map(|tile| tile.map_or(1, |tile| tile.rows));
+        self.unpacked_tilings(rows)
+    }
+
+    pub(super) fn backward(
+        &self,
+        gradients: &Gradients,
+        mut params: Params,
+        mut arena: Arena,
+        steps: &mut impl Steps,
+    ) -> Result<()> {
+        let [d_q, d_k, d_v] = gradients.of_inputs.map(|operand| operand.to_param());
+        let extra = BackwardParams {
+            d_out: gradients.d_out.to_param(),
+            d_q,
+            d_k,
+            d_v,
+            terms: self.place_terms(&mut arena),
+            d_sinks: self.request.arrays.address(Role::DSinks),
+        };
+        let [queries, keys] = self.backward_tilings();
+        let parts = self.kernel.d_kv_tile.map_or(1, |tile| tile.column_blocks);
+        let sinks = if extra.d_sinks == 0 { 0 } else { self.sizes.heads };
+        for (entry, tiling, blocks, parts) in [
+            (Entry::Prepare, &queries, queries.blocks(), 1),
+            (Entry::DKv, &keys, keys.blocks(), parts),
+            (Entry::DQ, &queries, queries.blocks(), 1),
+            (Entry::DSinks, &queries, sinks, 1),
+        ] {
+            params.schedule = self.schedule(tiling);
+            steps.launch(entry, [blocks as u32, 1, parts], &params, Extra::Backward(&extra))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! The launches that carry out one call on one kernel.
+//!
+//! They follow from shapes and stated limits alone, never from what device memory holds, so a CUDA
+//! graph can replay them for other lengths.
+
+mod backward;
+mod forward;
+mod params;
+mod quantise;
+mod tiling;
+mod workspace;
+
+use attn_spec::params::{BackwardParams, Params, QuantiseParams, Schedule, TensorMaps};
+use attn_spec::rules::{Facts, Quantity};
+use attn_spec::{Entry, Kernel, Quant};
+
+use crate::Result;
+use crate::device::Device;
+use crate::request::{Request, Role, Sizes, describe_operands};
+use tiling::Tiling;
+use workspace::Arena;
+
+/// The second parameter of an entry point.
+pub(crate) enum Extra<'a> {
+    None,
+    Maps(&'a TensorMaps),
+    Quantise(&'a QuantiseParams),
+    Backward(&'a BackwardParams),
+}
+
+/// What a program needs of the driver.
+pub(crate) trait Steps {
+    /// Does nothing if the grid is empty.
+    fn launch(&mut self, entry: Entry, grid: [u32; 3], params: &Params, extra: Extra)
+    -> Result<()>;
+
+    fn fill(&mut self, address: u64, value: f32, count: usize) -> Result<()>;
+
+    fn tensor_maps(&mut self, params: &Params, sizes: &Sizes) -> Result<TensorMaps>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Program<'a> {
+    pub(crate) request: &'a Request,
+    pub(crate) sizes: Sizes,
+    pub(crate) kernel: &'a Kernel,
+    pub(crate) device: &'a Device,
+}
+
+impl Program<'_> {
+    /// Tells the rules about the call.
+    pub(crate) fn describe(&self, facts: &mut Facts) {
+        let (request, sizes) = (self.request, &self.sizes);
+        let (mut blocks, mut splits) = (0, 1);
+        if request.gradients.is_some() {
+            blocks = self.backward_tilings().iter().map(Tiling::blocks).fold(0, u64::max);
+        } else {
+            for pass in self.passes() {
+                (blocks, splits) = (blocks.max(pass.tiling.blocks()), splits.max(pass.splits));
+            }
+        }
+        if self.kernel.config.quant != Quant::None {
+            let tilings = self.unpacked_tilings([self.kernel.tile.keys; 2]);
+            let summaries = sizes.sequences.saturating_mul(sizes.kv_heads);
+            blocks = tilings.iter().map(Tiling::blocks).fold(blocks.max(summaries), u64::max);
+        }
+        let counts = [
+            sizes.sequences,
+            sizes.heads,
+            sizes.q.tokens,
+            sizes.kv.tokens,
+            sizes.q.max_len.saturating_mul(sizes.group),
+            request.k.geometry.shape()[0] as u64,
+        ];
+        for (quantity, value) in [
+            (Quantity::Batch, sizes.sequences),
+            (Quantity::QLen, sizes.q.max_len),
+            (Quantity::KvLen, sizes.kv.max_len),
+            (Quantity::Group, sizes.group),
+            (Quantity::Blocks, blocks),
+            (
+                Quantity::Count,
+                counts.into_iter().fold(request.options.table_width as u64, u64::max),
+            ),
+            (Quantity::Splits, request.options.splits.map_or(0, |_| splits)),
+            (Quantity::PositiveScale, request.options.scale.is_none_or(|scale| scale > 0.0).into()),
+        ] {
+            facts.set(quantity, value);
+        }
+        describe_operands(request.tensors().map(|(_, operand)| operand), facts);
+    }
+
+    pub(crate) fn workspace_bytes(&self) -> u64 {
+        let mut arena = Arena::at(0);
+        if self.request.gradients.is_none() {
+            return self.forward_workspace(arena);
+        }
+        self.place_terms(&mut arena);
+        arena.needed()
+    }
+
+    /// The rules must have allowed the call, and its workspace must be large enough.
+    pub(crate) fn run(&self, steps: &mut impl Steps) -> Result<()> {
+        let arena = Arena::at(self.request.arrays.address(Role::Workspace));
+        match &self.request.gradients {
+            Some(gradients) => self.backward(gradients, self.params(), arena, steps),
+            None => self.forward(self.params(), arena, steps),
+        }
+    }
+
+    /// Tiles of these many queries and keys, each of one head.
+    fn unpacked_tilings(&self, [queries, keys]: [u32; 2]) -> [Tiling; 2] {
+        let sizes = &self.sizes;
+        [
+            Tiling::new(sizes, sizes.q, sizes.heads, 1, queries),
+            Tiling::new(sizes, sizes.kv, sizes.kv_heads, 1, keys),
+        ]
+    }
+
+    fn schedule(&self, tiling: &Tiling) -> Schedule {
+        let config = &self.kernel.config;
+        let key_bytes = (config.head_dim.qk + config.head_dim.v) * config.kv_dtype.bytes();
+        // Half of the L2 cache is left to Q, the output and the cache's own partitioning.
+        let cached_kv_heads =
+            self.device.l2_bytes / 2 / (self.sizes.kv.max_len * u64::from(key_bytes)).max(1);
+        tiling.schedule(&self.sizes, cached_kv_heads.max(1))
+    }
+}

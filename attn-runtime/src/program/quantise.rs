@@ -1,0 +1,76 @@
+//! The launches that quantise Q, K and V ahead of an int8 kernel.
+
+use attn_spec::params::{Params, QuantiseParams, SUMMARY_CHANNELS, Tensor};
+use attn_spec::{Dtype, Entry, Quant};
+
+use super::workspace::Arena;
+use super::{Extra, Program, Steps};
+use crate::Result;
+
+impl Program<'_> {
+    /// Takes the memory for the quantised tensors, and for the scales, which it puts in `params`.
+    pub(super) fn place_quantised(&self, params: &mut Params, arena: &mut Arena) -> QuantiseParams {
+        let (sizes, config) = (&self.sizes, &self.kernel.config);
+        let (dim, tile_keys) = (u64::from(config.head_dim.qk), u64::from(self.kernel.tile.keys));
+        let queries = [sizes.heads, sizes.batch(), sizes.q.tokens];
+        let keys = [sizes.kv_heads, sizes.batch(), sizes.kv.tokens];
+        let mut for_each_tile = |bytes: u64| match sizes.is_dense() {
+            true => arena.tensor(
+                [sizes.kv_heads, sizes.sequences, sizes.kv.tokens.div_ceil(tile_keys)],
+                bytes,
+            ),
+            // Each sequence before a tile moves it on by one.
+            false => {
+                let entries = sizes.kv.tokens / tile_keys + sizes.sequences;
+                Tensor {
+                    batch_stride: bytes as i64,
+                    ..arena.tensor([sizes.kv_heads, 1, entries], bytes)
+                }
+            }
+        };
+        params.k_scale = for_each_tile(16);
+        let summaries = for_each_tile(8 * dim);
+        let channels = [sizes.kv_heads, sizes.sequences, dim];
+        params.v_scale = arena.tensor(channels, 4);
+        params.q_scale = arena.tensor(queries, 8);
+        QuantiseParams {
+            q: arena.tensor(queries, dim),
+            k: arena.tensor(keys, dim),
+            v: match (config.quant, config.dtype) {
+                (Quant::Int8Fp8, _) => arena.tensor(keys, dim),
+                (_, Dtype::Bf16) => arena.tensor(keys, 2 * dim),
+                _ => params.v,
+            },
+            summaries,
+            means: arena.tensor(channels, 4),
+        }
+    }
+
+    /// Leaves `params` pointing at the quantised tensors.
+    pub(super) fn quantise(
+        &self,
+        params: &mut Params,
+        arena: &mut Arena,
+        steps: &mut impl Steps,
+    ) -> Result<()> {
+        let to = self.place_quantised(params, arena);
+        let [queries, keys] = self.unpacked_tilings([self.kernel.tile.keys; 2]);
+        let heads = (self.sizes.sequences * self.sizes.kv_heads) as u32;
+        let of = |tiling: &super::Tiling| [tiling.blocks() as u32, 1, 1];
+        for (entry, tiling, grid) in [
+            (Entry::Survey, &keys, of(&keys)),
+            (
+                Entry::Summarise,
+                &keys,
+                [heads, self.kernel.config.head_dim.qk / SUMMARY_CHANNELS, 1],
+            ),
+            (Entry::QuantiseKv, &keys, of(&keys)),
+            (Entry::QuantiseQ, &queries, of(&queries)),
+        ] {
+            params.schedule = self.schedule(tiling);
+            steps.launch(entry, grid, params, Extra::Quantise(&to))?;
+        }
+        (params.q, params.k, params.v) = (to.q, to.k, to.v);
+        Ok(())
+    }
+}

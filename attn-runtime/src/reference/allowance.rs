@@ -1,0 +1,230 @@
+//! How far a kernel's results may lie from the exact ones.
+//!
+//! For what a 16-bit kernel must do, this is the first-order bound: it rounds each weight and each
+//! result once, and keeps scores and sums in f32. Rounding to 8 bits is so coarse that such a bound
+//! would pass anything, so it counts as noise, of which five standard deviations are allowed.
+
+use attn_spec::{Accum, Config, Dtype, Family, Quant, Softmax};
+
+use super::row::{Key, Row};
+use super::{Problem, Solution, add_scaled};
+
+const DEVIATIONS: f64 = 5.0;
+/// The variance of rounding to e4m3, for a value of 1.
+const E4M3_VARIANCE: f64 = 1.0 / (256.0 * 3.0);
+
+/// The largest relative error of rounding to `dtype`, and half of its smallest step.
+fn rounding(dtype: Dtype) -> (f64, f64) {
+    let (relative, absolute) = match dtype {
+        Dtype::F16 => (-11, -25),
+        Dtype::Bf16 => (-8, -126),
+        Dtype::E4m3 | Dtype::Mxfp8 => (-4, -10),
+        _ => (-24, -126),
+    };
+    (2f64.powi(relative), 2f64.powi(absolute))
+}
+
+fn largest(values: impl IntoIterator<Item = f64>) -> f64 {
+    values.into_iter().fold(0.0, |a, b| a.max(b.abs()))
+}
+
+/// What the mode of a kernel adds to its errors.
+struct Model<'a> {
+    config: &'a Config,
+    /// The type that weights are rounded to.
+    weights: Dtype,
+    /// The step of int8 keys is at most this.
+    key_step: f64,
+    largest_value: f64,
+}
+
+impl<'a> Model<'a> {
+    fn new(config: &'a Config, problem: &Problem) -> Self {
+        let weights = match config.quant {
+            _ if config.family == Family::Portable => Dtype::F32,
+            Quant::Int8F16 => Dtype::F16,
+            Quant::Int8Fp8 => Dtype::E4m3,
+            _ => config.dtype,
+        };
+        // Taking the mean away leaves a key within its channel's range.
+        let dim = problem.k.shape[3];
+        let range = |channel| {
+            let values = || problem.k.values.iter().copied().skip(channel).step_by(dim);
+            values().fold(f64::MIN, f64::max) - values().fold(f64::MAX, f64::min)
+        };
+        let key_step = match config.quant {
+            Quant::None => 0.0,
+            _ => (0..dim).map(range).fold(0.0, f64::max) / 127.0,
+        };
+        Self { config, weights, key_step, largest_value: largest(problem.v.values.iter().copied()) }
+    }
+
+    /// The bound on an error of any of the row's scores, apart from int8.
+    fn score_error(&self, row: &Row) -> f64 {
+        let of = |key: &Key| {
+            let products: f64 = row.q.iter().zip(key.k).map(|(q, k)| (q * k).abs()).sum();
+            let is_rough = self.config.softcap && self.config.family != Family::Portable;
+            let tanh = if is_rough { 2f64.powi(-11) * key.capped.abs() } else { 0.0 };
+            // An FP8 MMA keeps fewer bits of its sum.
+            let sum_bits = if self.config.dtype.bytes() == 1 { -13 } else { -20 };
+            // Bias and ALiBi matter only in scores that have weight.
+            let added = (key.score - key.capped).abs().min(row.peak.abs() + 100.0);
+            2f64.powi(sum_bits) * row.problem.scale() * products + 2f64.powi(-22) * added + tanh
+        };
+        largest(row.keys.iter().map(of))
+            + 2f64.powi(-20) * ((row.problem.k.shape[1] as f64).sqrt() + 8.0)
+    }
+
+    /// The variance of one score that int8 causes.
+    fn score_variance(&self, row: &Row, key: &Key) -> f64 {
+        if self.config.quant == Quant::None {
+            return 0.0;
+        }
+        let query_step = largest(row.q.iter().copied()) / 127.0;
+        let squares = |values: &[f64]| values.iter().map(|x| x * x).sum::<f64>();
+        let sum =
+            squares(row.q) * self.key_step.powi(2) + 2.0 * squares(key.k) * query_step.powi(2);
+        row.problem.scale().powi(2) * sum / 12.0
+    }
+
+    /// The relative error of sums in f16.
+    fn sum_error(&self, keys: usize) -> f64 {
+        2f64.powi(-10)
+            * match self.config.accum {
+                Accum::Fp16 => 2.0 + 2.0 * (keys as f64 / 16.0).sqrt(),
+                Accum::Fp16Fp32 | Accum::Fp32Fp16 => 4.0,
+                _ => 0.0,
+            }
+    }
+
+    fn of_output(&self, row: &Row, score_error: f64) -> Vec<f64> {
+        let ((roundoff, step), (weight_roundoff, weight_step)) =
+            (rounding(self.config.out_dtype), rounding(self.weights));
+        let has_fp8_weights = self.weights.bytes() == 1;
+        let linear = 2.0 * score_error
+            + self.sum_error(row.keys.len())
+            + if has_fp8_weights { 0.0 } else { weight_roundoff };
+        let (mut bound, mut variance) = (vec![0.0; row.out.len()], vec![0.0; row.out.len()]);
+        // Weights below this are lost. The highest is at least 16 in e4m3.
+        let lost = largest(row.keys.iter().map(Key::weight)) * weight_step / 16.0;
+        // Rounding V adds as much as rounding P, and for small values a share of the channel's largest.
+        let (v_variance, v_floor) = match self.config.quant {
+            Quant::Int8Fp8 => (E4M3_VARIANCE, (self.largest_value / 2.25 * weight_step).powi(2)),
+            _ => (0.0, 0.0),
+        };
+        for key in &row.keys {
+            let (weight, of_score) = (key.weight(), self.score_variance(row, key));
+            let underflow = if has_fp8_weights { weight.min(lost) } else { 0.0 };
+            add_scaled(
+                &mut bound,
+                0,
+                weight * (linear + of_score) + underflow,
+                key.v.iter().map(|v| v.abs()),
+            );
+            if has_fp8_weights || of_score > 0.0 {
+                let relative = v_variance + if has_fp8_weights { E4M3_VARIANCE } else { 0.0 };
+                let terms = key
+                    .v
+                    .iter()
+                    .zip(&row.out)
+                    .map(|(v, out)| of_score * (v - out).powi(2) + relative * v * v + v_floor);
+                add_scaled(&mut variance, 0, weight * weight, terms);
+            }
+        }
+        let keys = (row.problem.k.shape[1] as f64).sqrt();
+        let underflow =
+            step + if has_fp8_weights { 0.0 } else { weight_step * self.largest_value * keys };
+        let total = |((out, bound), variance): ((&f64, f64), f64)| {
+            roundoff * out.abs() + (bound + DEVIATIONS * variance.sqrt()) + underflow
+        };
+        row.out.iter().zip(bound).zip(variance).map(total).collect()
+    }
+
+    fn add_row(&self, row: &Row, to: &mut Solution) {
+        let (place, score_error) = (row.place, self.score_error(row));
+        let of_output = self.of_output(row, score_error);
+        let deviations =
+            || row.keys.iter().map(|key| DEVIATIONS * self.score_variance(row, key).sqrt());
+        let mean_deviation: f64 =
+            row.keys.iter().zip(deviations()).map(|(key, error)| key.probability * error).sum();
+        add_scaled(&mut to.out, place.row, 1.0, of_output.iter().copied());
+        to.lse[place.lse] = score_error + mean_deviation;
+        to.max_logit[place.head] =
+            to.max_logit[place.head].max(score_error + largest(deviations()));
+
+        let Some((d_out, delta)) = row.gradient() else { return };
+        let (roundoff, step) = rounding(self.config.dtype);
+        // Delta is made from the rounded output, whose errors are independent.
+        let squares: f64 = d_out.iter().zip(of_output).map(|(d, error)| (d * error).powi(2)).sum();
+        let (delta_error, relative) = (2.0 * squares.sqrt(), roundoff + 2.0 * score_error);
+        let slope_error = if self.config.softcap { 2f64.powi(-10) } else { 0.0 };
+        for key in &row.keys {
+            let products: f64 = d_out.iter().zip(key.v).map(|(d, v)| (d * v).abs()).sum();
+            let difference =
+                (key.d_probability(d_out) - delta).abs() * (relative * key.slope + slope_error);
+            let d_score =
+                key.probability * (difference + delta_error + 2f64.powi(-20) * products) + step;
+            row.spread(
+                key,
+                row.problem.scale() * d_score,
+                key.weight() * relative + step,
+                f64::abs,
+                to,
+            );
+        }
+        if let Some(d_sink) = to.d_sinks.get_mut(place.head) {
+            *d_sink += row.sink_probability * (delta_error + 2.0 * score_error * delta.abs());
+        }
+    }
+}
+
+impl Problem {
+    /// Checks `got`, from a kernel with `config`, and gives the largest share of its allowance that any
+    /// element uses. `max_logit` and `d_sinks` are checked if the kernel has them.
+    pub fn check(&self, config: &Config, got: &Solution) -> Result<f64, String> {
+        let (model, mut allowed) = (Model::new(config, self), self.zeros());
+        let exact = self.solve_and(|row| model.add_row(row, &mut allowed));
+        let gradient = rounding(config.dtype);
+        type Field = fn(&Solution) -> &Vec<f64>;
+        let fields: [(&str, Field, (f64, f64)); 7] = [
+            ("out", |all| &all.out, (0.0, 0.0)),
+            ("lse", |all| &all.lse, (2f64.powi(-22), 0.0)),
+            ("max_logit", |all| &all.max_logit, (2f64.powi(-22), 0.0)),
+            ("dq", |all| &all.dq, gradient),
+            ("dk", |all| &all.dk, gradient),
+            ("dv", |all| &all.dv, gradient),
+            ("d_sinks", |all| &all.d_sinks, (2f64.powi(-20), 0.0)),
+        ];
+        let mut worst: f64 = 0.0;
+        let is_offered = |name: &str| match name {
+            "max_logit" => config.max_logit,
+            "d_sinks" => config.softmax == Softmax::Learnable,
+            _ => true,
+        };
+        for (name, field, (roundoff, step)) in
+            fields.into_iter().filter(|(name, ..)| is_offered(name))
+        {
+            let (got, exact) = (field(got), field(&exact));
+            if got.len() != exact.len() {
+                return Err(format!(
+                    "{name} has {} elements, and should have {}",
+                    got.len(),
+                    exact.len()
+                ));
+            }
+            for (index, (&got, &exact)) in
+                got.iter().zip(exact).enumerate().filter(|(_, (a, b))| a != b)
+            {
+                let allowance = field(&allowed)[index] + roundoff * exact.abs() + step;
+                let share = (got - exact).abs() / allowance;
+                if share.is_nan() || share > 1.0 {
+                    return Err(format!(
+                        "element {index} of {name} is {got}, and should be {exact} within {allowance:.2e}"
+                    ));
+                }
+                worst = worst.max(share);
+            }
+        }
+        Ok(worst)
+    }
+}

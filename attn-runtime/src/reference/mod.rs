@@ -1,0 +1,170 @@
+//! Attention on the CPU in f64, written to be obviously right. Kernels are tested against it.
+
+mod allowance;
+mod dropout;
+mod row;
+mod tensor;
+#[cfg(test)]
+mod tests;
+
+use attn_spec::Mask;
+
+pub use tensor::{Tensor, gaussian, round_to};
+
+use crate::request::Dropout;
+use row::Row;
+
+/// The inputs of one call, by their real values.
+#[derive(Clone, Debug)]
+pub struct Problem {
+    /// Queries.
+    pub q: Tensor,
+    /// Keys.
+    pub k: Tensor,
+    /// Values.
+    pub v: Tensor,
+    /// The queries and keys that each sequence uses, if the batch is packed.
+    pub lengths: Option<Vec<[usize; 2]>>,
+    /// Which keys a query sees.
+    pub mask: Mask,
+    /// The sides of a window.
+    pub window: [Option<usize>; 2],
+    /// The softmax scale, if not 1/sqrt(QK dim).
+    pub scale: Option<f32>,
+    /// The bound of the scores.
+    pub softcap: Option<f32>,
+    /// Each head's ALiBi slope.
+    pub slopes: Option<Vec<f32>>,
+    /// `[batch, query, head, key]`, where the first three may be 1.
+    pub bias: Option<Tensor>,
+    /// Each head's sink.
+    pub sinks: Option<Vec<f32>>,
+    /// The dropout.
+    pub dropout: Option<Dropout>,
+    /// The gradient of the output, if the other gradients are wanted.
+    pub d_out: Option<Tensor>,
+}
+
+/// The results of one call. Tensors have the tokens of one sequence after those of another, without
+/// padding. What was not asked for is empty.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Solution {
+    /// `[token, head, dim]`.
+    pub out: Vec<f64>,
+    /// `[batch, head, query]`, or `[head, token]` for a packed batch.
+    pub lse: Vec<f64>,
+    /// For each head.
+    pub max_logit: Vec<f64>,
+    /// The gradient of the queries.
+    pub dq: Vec<f64>,
+    /// That of the keys.
+    pub dk: Vec<f64>,
+    /// That of the values.
+    pub dv: Vec<f64>,
+    /// That of the sinks.
+    pub d_sinks: Vec<f64>,
+}
+
+/// One head of one query, and where its results go.
+#[derive(Clone, Copy, Debug)]
+struct Place {
+    batch: usize,
+    query: usize,
+    head: usize,
+    kv_head: usize,
+    /// Its row of `out`.
+    row: usize,
+    lse: usize,
+    /// The row of `dk` for its sequence's first key.
+    first_key_row: usize,
+}
+
+fn add_scaled(to: &mut [f64], row: usize, factor: f64, values: impl ExactSizeIterator<Item = f64>) {
+    let start = row * values.len();
+    to[start..].iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
+}
+
+impl Problem {
+    /// A dense batch with no option but its mask.
+    pub fn new([q, k, v]: [Tensor; 3], mask: Mask) -> Self {
+        let (lengths, window, scale, softcap, slopes, bias, sinks, dropout, d_out) =
+            Default::default();
+        Self { q, k, v, lengths, mask, window, scale, softcap, slopes, bias, sinks, dropout, d_out }
+    }
+
+    /// The queries and keys of one sequence.
+    pub fn lengths_of(&self, batch: usize) -> [usize; 2] {
+        self.lengths.as_ref().map_or([self.q.shape[1], self.k.shape[1]], |lengths| lengths[batch])
+    }
+
+    fn tokens_before(&self, batch: usize) -> [usize; 2] {
+        [0, 1].map(|side| (0..batch).map(|earlier| self.lengths_of(earlier)[side]).sum())
+    }
+
+    fn scale(&self) -> f64 {
+        self.scale.map_or((self.q.shape[3] as f64).sqrt().recip(), f64::from)
+    }
+
+    fn places(&self) -> impl Iterator<Item = Place> {
+        let ([batches, _, heads, _], kv_heads) = (self.q.shape, self.k.shape[2]);
+        let [tokens, _] = self.tokens_before(batches);
+        (0..batches).flat_map(move |batch| {
+            let ([q_len, _], [first, first_key]) =
+                (self.lengths_of(batch), self.tokens_before(batch));
+            (0..q_len * heads).map(move |i| {
+                let (query, head) = (i / heads, i % heads);
+                let kv_head = head / (heads / kv_heads);
+                let lse = match self.lengths {
+                    Some(_) => head * tokens + first + query,
+                    None => (batch * heads + head) * q_len + query,
+                };
+                let (row, first_key_row) = (first * heads + i, first_key * kv_heads + kv_head);
+                Place { batch, query, head, kv_head, row, lse, first_key_row }
+            })
+        })
+    }
+
+    /// Results of the right sizes, all 0.
+    fn zeros(&self) -> Solution {
+        let ([batches, _, heads, qk_dim], [.., kv_heads, v_dim]) = (self.q.shape, self.v.shape);
+        let [queries, keys] = self.tokens_before(batches);
+        let gradient = |len: usize| vec![0.0; if self.d_out.is_some() { len } else { 0 }];
+        Solution {
+            out: vec![0.0; queries * heads * v_dim],
+            lse: vec![0.0; queries * heads],
+            max_logit: vec![0.0; heads],
+            dq: gradient(queries * heads * qk_dim),
+            dk: gradient(keys * kv_heads * qk_dim),
+            dv: gradient(keys * kv_heads * v_dim),
+            d_sinks: gradient(self.sinks.as_ref().map_or(0, Vec::len)),
+        }
+    }
+
+    /// The exact results.
+    pub fn solve(&self) -> Solution {
+        self.solve_and(|_| {})
+    }
+
+    /// The same, showing each row to `visit`.
+    fn solve_and(&self, mut visit: impl FnMut(&Row)) -> Solution {
+        let mut solution = self.zeros();
+        solution.max_logit.fill(f64::NEG_INFINITY);
+        for place in self.places() {
+            let row = Row::new(self, place);
+            add_scaled(&mut solution.out, place.row, 1.0, row.out.iter().copied());
+            solution.lse[place.lse] = row.lse;
+            solution.max_logit[place.head] = solution.max_logit[place.head].max(row.peak);
+            if let Some((d_out, delta)) = row.gradient() {
+                for key in &row.keys {
+                    let d_score = key.probability * (key.d_probability(d_out) - delta) * key.slope;
+                    row.spread(key, self.scale() * d_score, key.weight(), |x| x, &mut solution);
+                }
+                if let Some(d_sink) = solution.d_sinks.get_mut(place.head) {
+                    *d_sink -= row.sink_probability * delta;
+                }
+            }
+            visit(&row);
+        }
+        solution
+    }
+}

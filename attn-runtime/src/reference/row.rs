@@ -1,0 +1,126 @@
+//! Attention for one head of one query.
+
+use attn_spec::Mask;
+
+use super::{Place, Problem, Solution, add_scaled, dropout};
+
+/// A key that the query sees.
+pub(super) struct Key<'a> {
+    pub(super) index: usize,
+    pub(super) k: &'a [f64],
+    pub(super) v: &'a [f64],
+    /// After scale and softcap.
+    pub(super) capped: f64,
+    /// The softcap's derivative.
+    pub(super) slope: f64,
+    /// After bias and ALiBi too.
+    pub(super) score: f64,
+    pub(super) probability: f64,
+    /// What dropout multiplies that by.
+    pub(super) gain: f64,
+}
+
+impl Key<'_> {
+    pub(super) fn weight(&self) -> f64 {
+        self.probability * self.gain
+    }
+
+    pub(super) fn d_probability(&self, d_out: &[f64]) -> f64 {
+        self.gain * dot(d_out, self.v)
+    }
+}
+
+pub(super) struct Row<'a> {
+    pub(super) problem: &'a Problem,
+    pub(super) place: Place,
+    pub(super) q: &'a [f64],
+    pub(super) keys: Vec<Key<'a>>,
+    /// The highest score.
+    pub(super) peak: f64,
+    pub(super) lse: f64,
+    pub(super) sink_probability: f64,
+    pub(super) out: Vec<f64>,
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+impl<'a> Row<'a> {
+    pub(super) fn new(problem: &'a Problem, place: Place) -> Self {
+        let Place { batch, query, head, .. } = place;
+        let q = problem.q.row(batch, query, head);
+        let mut keys: Vec<Key> = (0..problem.lengths_of(batch)[1])
+            .filter_map(|index| key(problem, place, q, index))
+            .collect();
+
+        let sink = problem.sinks.as_ref().map_or(f64::NEG_INFINITY, |sinks| sinks[head].into());
+        let peak = keys.iter().map(|key| key.score).fold(f64::NEG_INFINITY, f64::max);
+        let top = peak.max(sink).max(f64::MIN);
+        let sum = keys.iter().map(|key| (key.score - top).exp()).sum::<f64>() + (sink - top).exp();
+        let mut out = vec![0.0; problem.v.shape[3]];
+        for key in &mut keys {
+            key.probability = (key.score - top).exp() / sum;
+            add_scaled(&mut out, 0, key.weight(), key.v.iter().copied());
+        }
+        let sink_probability = if sum == 0.0 { 0.0 } else { (sink - top).exp() / sum };
+        Self { problem, place, q, keys, peak, lse: top + sum.ln(), sink_probability, out }
+    }
+
+    /// The gradient of its output, and the product of the two.
+    pub(super) fn gradient(&self) -> Option<(&'a [f64], f64)> {
+        let d_out =
+            self.problem.d_out.as_ref()?.row(self.place.batch, self.place.query, self.place.head);
+        Some((d_out, dot(d_out, &self.out)))
+    }
+
+    /// Adds one key's terms to the gradients: `d_product` is that of its q k. Each element of q, k and
+    /// the output's gradient passes through `map`.
+    pub(super) fn spread(
+        &self,
+        key: &Key,
+        d_product: f64,
+        weight: f64,
+        map: fn(f64) -> f64,
+        to: &mut Solution,
+    ) {
+        let key_row = self.place.first_key_row + key.index * self.problem.k.shape[2];
+        let d_out = self.gradient().map_or(&[][..], |(d_out, _)| d_out);
+        add_scaled(&mut to.dq, self.place.row, d_product, key.k.iter().copied().map(map));
+        add_scaled(&mut to.dk, key_row, d_product, self.q.iter().copied().map(map));
+        add_scaled(&mut to.dv, key_row, weight, d_out.iter().copied().map(map));
+    }
+}
+
+/// Key `index` with its score, unless it is hidden.
+fn key<'a>(problem: &'a Problem, place: Place, q: &[f64], index: usize) -> Option<Key<'a>> {
+    let Place { batch, query, head, kv_head, .. } = place;
+    let [q_len, kv_len] = problem.lengths_of(batch);
+    // How far it lies to the right of the bottom-right diagonal.
+    let right = (index + q_len) as i128 - (query + kv_len) as i128;
+    let within =
+        |distance: i128, side: Option<usize>| side.is_none_or(|side| distance <= side as i128);
+    let is_seen = match problem.mask {
+        Mask::Causal => right <= 0,
+        Mask::CausalTopLeft => index <= query,
+        Mask::Window => within(-right, problem.window[0]) && within(right, problem.window[1]),
+        _ => true,
+    };
+    let bias = problem.bias.as_ref().map_or(0.0, |bias| bias.row(batch, query, head)[index]);
+    if !is_seen || bias == f64::NEG_INFINITY {
+        return None;
+    }
+
+    let (k, v) = (problem.k.row(batch, index, kv_head), problem.v.row(batch, index, kv_head));
+    let scaled = problem.scale() * dot(q, k);
+    let (capped, slope) = problem.softcap.map(f64::from).map_or((scaled, 1.0), |cap| {
+        let tanh = (scaled / cap).tanh();
+        (cap * tanh, 1.0 - tanh * tanh)
+    });
+    let alibi =
+        problem.slopes.as_ref().map_or(0.0, |slopes| f64::from(slopes[head]) * right.abs() as f64);
+    let stream = batch * problem.q.shape[2] + head;
+    let gain =
+        problem.dropout.map_or(1.0, |settings| dropout::gain(settings, stream, query, index));
+    Some(Key { index, k, v, capped, slope, score: capped + bias - alibi, probability: 0.0, gain })
+}

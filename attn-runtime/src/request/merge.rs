@@ -1,0 +1,75 @@
+//! A merge of two results, without its Rust types.
+
+use attn_spec::params::{Divisor, MergeParams};
+
+use super::validate::{AXES, Extent, check_extents};
+use super::{Array, Operand, Role};
+use crate::Result;
+use crate::error::require;
+
+/// Two results over disjoint keys, and where their merger goes.
+#[derive(Clone, Copy, Debug)]
+pub struct MergeRequest {
+    /// Each output, with its log-sum-exp.
+    pub parts: [(Operand, Array); 2],
+    /// The merged output.
+    pub out: Operand,
+    /// The merged log-sum-exp, if it is wanted.
+    pub lse: Option<Array>,
+}
+
+impl MergeRequest {
+    pub(crate) fn rows(&self) -> u64 {
+        self.out.geometry.shape()[..3]
+            .iter()
+            .fold(1, |rows, &size| rows.saturating_mul(size as u64))
+    }
+
+    pub(crate) fn operands(&self) -> impl Iterator<Item = &Operand> {
+        [&self.parts[0].0, &self.parts[1].0, &self.out].into_iter()
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let ([first, second], rows) = (&self.parts, self.rows());
+        let shapes = [first.0, second.0, self.out].map(|operand| operand.geometry.shape());
+        require!(
+            shapes == [shapes[0]; 3],
+            "the parts and the output must agree, and are {shapes:?} {AXES}"
+        );
+        let lses = [Some(first.1), Some(second.1), self.lse];
+        for Array { len, .. } in lses.into_iter().flatten() {
+            require!(
+                len as u64 >= rows,
+                "an lse has {len} elements, and needs {rows} for [batch, heads, queries]"
+            );
+        }
+        let tensors =
+            [("the first part", first.0), ("the second part", second.0), ("the output", self.out)];
+        check_extents((0..3).flat_map(|index| {
+            let ((name, operand), is_written) = (tensors[index], index == 2);
+            let used = |lse: Array| {
+                Extent::of_array(Role::Lse, Array { len: rows as usize, ..lse }, is_written)
+            };
+            [Some(Extent::of_tensor(name, &operand, is_written)), lses[index].map(used)]
+                .into_iter()
+                .flatten()
+        }))
+    }
+
+    /// The rules have bounded the rows.
+    pub(crate) fn params(&self) -> MergeParams {
+        let ([(first, first_lse), (second, second_lse)], [_, tokens, heads, _]) =
+            (self.parts, self.out.geometry.shape());
+        MergeParams {
+            first: first.to_param(),
+            second: second.to_param(),
+            out: self.out.to_param(),
+            first_lse: first_lse.address,
+            second_lse: second_lse.address,
+            lse: self.lse.map_or(0, |lse| lse.address),
+            heads: Divisor::new(heads as u32),
+            tokens: Divisor::new(tokens as u32),
+            rows: self.rows() as u32,
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The words that the rule table is written in.
+
+use super::{Condition, Quantity, Range, Rule};
+use crate::{Key, Value};
+
+/// One of attn's own rules, with its examples as `name=value` facts.
+#[derive(Clone, Debug)]
+pub struct BuiltIn {
+    /// The rule.
+    pub rule: Rule,
+    /// Facts that it refuses.
+    pub refused: Vec<String>,
+    /// Facts just outside it.
+    pub allowed: Vec<String>,
+}
+
+pub(crate) fn rule(id: &str, when: impl Into<Vec<Condition>>) -> BuiltIn {
+    let rule =
+        Rule { id: id.into(), when: when.into(), reason: String::new(), remedy: String::new() };
+    BuiltIn { rule, refused: Vec::new(), allowed: Vec::new() }
+}
+
+impl BuiltIn {
+    pub(crate) fn because(mut self, reason: &str) -> Self {
+        self.rule.reason = reason.into();
+        self
+    }
+
+    pub(crate) fn remedy(mut self, remedy: &str) -> Self {
+        self.rule.remedy = remedy.into();
+        self
+    }
+
+    pub(crate) fn examples(
+        mut self,
+        refused: impl IntoIterator<Item: Into<String>>,
+        allowed: impl IntoIterator<Item: Into<String>>,
+    ) -> Self {
+        self.refused = refused.into_iter().map(Into::into).collect();
+        self.allowed = allowed.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Examples from one that is refused: each `name=value` of `changes`, alone, makes it allowed.
+    pub(crate) fn around(self, refused: &str, changes: &str) -> Self {
+        self.examples([refused], changes.split(' ').map(|change| format!("{refused} {change}")))
+    }
+}
+
+/// Some value of `key` that is not among `names`.
+pub(crate) fn other_than(key: Key, names: &str) -> &'static str {
+    let is_other =
+        |name: &&str| key.parse(name).is_ok_and(|value| !values(key, names).contains(&value));
+    let candidates = ["false", "none", "dense", "fp32", "e4m3", "f16", "int8_f16"];
+    candidates.into_iter().find(is_other).expect("the table leaves some value out")
+}
+
+fn values(key: Key, names: &str) -> Vec<Value> {
+    names.split(' ').map(|name| key.parse(name).expect("the table spells values right")).collect()
+}
+
+pub(crate) fn is(key: Key, names: &str) -> Condition {
+    Condition::Is(key, values(key, names))
+}
+
+pub(crate) fn is_not(key: Key, names: &str) -> Condition {
+    Condition::IsNot(key, values(key, names))
+}
+
+pub(crate) fn between(quantity: Quantity, comparisons: &str) -> Condition {
+    let ranges = Range::parse(quantity, comparisons).expect("the table spells comparisons right");
+    Condition::Within(quantity, ranges)
+}

@@ -1,0 +1,46 @@
+// Which weights are dropped. The draw depends on a weight's position alone, so every tiling, and
+// the reference, finds the same.
+#pragma once
+
+#include <attn/core/accumulator.cuh>
+#include <attn/core/params.cuh>
+
+namespace attn {
+
+// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011).
+ATTN_DEVICE Chunk philox(Chunk counter, u32 key0, u32 key1) {
+  ATTN_UNROLL
+  for (int round = 0; round < 10; ++round, key0 += 0x9e3779b9, key1 += 0xbb67ae85) {
+    const u32(&x)[4] = counter.word;
+    const u64 first = u64(0xd2511f53) * x[0], second = u64(0xcd9e8d57) * x[2];
+    counter = {u32(second >> 32) ^ x[1] ^ key0, u32(second), u32(first >> 32) ^ x[3] ^ key1,
+               u32(first)};
+  }
+  return counter;
+}
+
+// Calls `visit(r, c, kept)` for each weight of a tile whose corner lies on multiples of 16.
+// `stream` numbers the heads across the batch.
+//
+// One draw has 16 bits for each of the eight weights that a thread holds of a 16 x 16 block: queries
+// i and i + 8, with keys 2j, 2j + 1, 2j + 8 and 2j + 9.
+template <class View, class Visit> ATTN_DEVICE void draw_dropout(const Dropout& dropout, u32 stream,
+                                                                 int first_token, int first_key,
+                                                                 Visit visit) {
+  Chunk draws[View::kRows][View::kColumns];
+  for_each_value<View>([&](int r, int c) {
+    const int down = View::row_step(r), across = View::column_step(c);
+    const int first_r = r - down / 8 % 2 * View::kRowRun, first_c = c - c % (2 * View::kColumnRun);
+    if (r == first_r && c == first_c) {
+      const u32 keys = u32(first_key) / 4 + View::column_of(0) / 2 + across / 16 * 4;
+      const u32 queries = u32(first_token) / 2 + View::row_of(0) + down / 16 * 8 + down % 8;
+      draws[r][c] = philox({keys, queries, stream, dropout.offset}, dropout.key0, dropout.key1);
+    }
+    const u32 word = draws[first_r][first_c].word[down / 8 % 2 * 2 + across / 8 % 2];
+    const int half = View::kColumnRun == 2 ? c % 2 : View::column_of(0) % 2;
+    // The bits below the high half cannot tip the comparison.
+    visit(r, c, (half == 0 ? word << 16 : word) >= dropout.threshold);
+  });
+}
+
+}  // namespace attn

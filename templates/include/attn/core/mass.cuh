@@ -1,0 +1,68 @@
+// The softmax's denominator over some of a row's keys, and how such parts merge.
+#pragma once
+
+#include <attn/ptx/math.cuh>
+
+namespace attn {
+
+// The sum of e^score is `sum` x 2^`exponent`. A row's output is kept in the same units, and is not
+// divided until the end. Without keys the sum is 0, and the exponent means nothing.
+struct alignas(8) Mass {
+  float exponent;
+  float sum;
+
+  // What to multiply the outputs of two parts by, before they are added.
+  struct Shares {
+    float own;
+    float other;
+  };
+
+  static ATTN_DEVICE Mass none() { return {0.f, 0.f}; }
+
+  static ATTN_DEVICE Mass of_log(float log) {
+    return {log * ptx::kLog2E, log == ptx::negative_infinity() ? 0.f : 1.f};
+  }
+
+  ATTN_DEVICE bool is_empty() const { return sum == 0.f; }
+
+  // An empty part changes no bit, so a result does not depend on how many there are.
+  ATTN_DEVICE Shares merge(Mass other) {
+    const float top = is_empty()         ? other.exponent
+                      : other.is_empty() ? exponent
+                                         : fmaxf(exponent, other.exponent);
+    const Shares shares{share(top), other.share(top)};
+    *this = {top, fmaf(other.sum, shares.other, __fmul_rn(sum, shares.own))};
+    return shares;
+  }
+
+  // In natural log, and -inf without keys.
+  ATTN_DEVICE float log() const {
+    return is_empty() ? ptx::negative_infinity() : (exponent + ptx::log2(sum)) * ptx::kLn2;
+  }
+
+  // What turns the output into a mean, and into 0 without keys.
+  ATTN_DEVICE float normaliser() const { return is_empty() ? 0.f : ptx::reciprocal(sum); }
+
+ private:
+  ATTN_DEVICE float share(float top) const {
+    return is_empty() ? 0.f : exponent == top ? 1.f : ptx::exp2(exponent - top);
+  }
+};
+
+// `Count` columns of a row's output, with the mass that they belong to.
+template <int Count> struct Part {
+  Mass mass;
+  float values[Count];
+
+  // The values of an empty part are never looked at.
+  ATTN_DEVICE void merge(const Part& other) {
+    const Mass::Shares shares = mass.merge(other.mass);
+    ATTN_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      const float value = other.mass.is_empty() ? 0.f : other.values[i];
+      values[i] = fmaf(value, shares.other, __fmul_rn(values[i], shares.own));
+    }
+  }
+};
+
+}  // namespace attn

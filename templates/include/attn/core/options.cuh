@@ -1,0 +1,51 @@
+// The values that a stub's `Config` takes, under their names in variants.yaml, and the types and
+// ranges that follow from them.
+#pragma once
+
+#include <attn/ptx/base.cuh>
+
+namespace attn {
+
+enum class Family { mma, wgmma, portable };
+enum class Layout { dense, varlen, paged };
+enum class MaskKind { none, causal, causal_top_left, window };
+enum class Softmax { vanilla, off_by_one, learnable };
+enum class Quant { none, int8_f16, int8_fp8 };
+enum class Accum { fp32, fp16, fp16_fp32, fp32_fp32, fp32_fp16 };
+
+template <class Config> struct Arithmetic {
+  static constexpr bool kInt8 = Config::kQuant != Quant::none;
+  static constexpr bool kBlockScaled = kSame<typename Config::Element, mxfp8>;
+  static constexpr bool kFp8Input = sizeof(typename Config::Element) == 1;
+  // Portable kernels move single elements, and so take any alignment.
+  static constexpr bool kPortable = Config::kFamily == Family::portable;
+
+  // What the main loop reads.
+  using Q = If<kInt8, s8, If<kFp8Input, e4m3, typename Config::Element>>;
+  using K = If<kInt8 || kFp8Input, Q, typename Config::KvElement>;
+  using V = If<kInt8, If<Config::kQuant == Quant::int8_f16, f16, e4m3>, K>;
+  // K and V are narrower than Q, and are widened on their way to the tensor cores.
+  static constexpr bool kWidens = sizeof(K) < sizeof(Q);
+  // The type of both operands of P V.
+  using Weight = If<kWidens, Q, V>;
+  static constexpr bool kFp8Weights = sizeof(Weight) == 1;
+
+  static constexpr bool kSumsInF16 = Config::kAccum == Accum::fp16 ||
+                                     Config::kAccum == Accum::fp16_fp32 ||
+                                     Config::kAccum == Accum::fp32_fp16;
+  // Each tile's P V is summed apart, and then added into f32. FP8 inputs always are, since the
+  // accumulator of an FP8 MMA is narrower than f32 on sm_89 and sm_90.
+  static constexpr bool kSumsByTile =
+      kFp8Input || (Config::kAccum != Accum::fp32 && Config::kAccum != Accum::fp16);
+
+  // The log2 of the weight of a row's highest score: 448, 16 or 256, to use the range of e4m3.
+  static constexpr float kPeakExponent = !kFp8Weights   ? 0.f
+                                         : kInt8        ? 8.80735492f
+                                         : kBlockScaled ? 4.f
+                                                        : 8.f;
+  // The log2 of how far a weight may pass that. Narrow weights and sums have no room, and f32
+  // would lose bits of its exponents.
+  static constexpr float kHeadroom = kFp8Weights || kSumsInF16 || kPortable ? 0.f : 8.f;
+};
+
+}  // namespace attn

@@ -1,0 +1,114 @@
+// What happens to scores before the mask: softcap, bias and ALiBi.
+#pragma once
+
+#include <attn/core/accumulator.cuh>
+#include <attn/core/sequence.cuh>
+#include <attn/ptx/math.cuh>
+
+namespace attn {
+
+// A score's last factor is left to the softmax, whose multiply-add takes it for nothing. So scores
+// stay in the units of the last step that touched them, and `scale_log2` says what those are.
+template <class Config, class Scores> class ScoreOptions {
+  using Element = typename Config::Element;
+  static constexpr int kRows = Scores::kRows;
+  static constexpr int kPerWord = sizeof(Element) == 2 ? 2 : 1;
+
+ public:
+  // A tile of the bias, as it is stored.
+  struct Biases {
+    u32 word[kRows][Scores::kColumns / kPerWord];
+  };
+
+  // `query_of` gives each row's query, and `worth_of` the real value of 1 in its Q K^T.
+  template <class QueryOf, class WorthOf> ATTN_DEVICE ScoreOptions(const Scoring& scoring,
+                                                                   const Sequence& sequence,
+                                                                   QueryOf query_of,
+                                                                   WorthOf worth_of)
+      : scoring_(scoring), last_key_(sequence.kv.len - 1) {
+    ATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Query query = query_of(r);
+      worth_[r] = worth_of(r);
+      if constexpr (Config::kBias) {
+        bias_[r] = locate(scoring.bias, sequence.index, query.head, query.token);
+      }
+      if constexpr (Config::kAlibi) {
+        const float slope = ptx::read<float>(scoring.slopes, query.head);
+        slope_[r] = Config::kBias ? slope : slope * ptx::reciprocal(unit(r));
+        diagonal_[r] = query.token + sequence.kv.len - sequence.q.len - Scores::column_of(0);
+      }
+    }
+  }
+
+  // What turns a finished score of row `r` into an exponent of 2.
+  ATTN_DEVICE float scale_log2(int r) const {
+    return scoring_.scale_log2 * (Config::kSoftcap || Config::kBias ? 1.f : worth_[r]);
+  }
+
+  // Starts loading a tile's bias. With `Ragged`, the tile may reach past the last key.
+  template <bool Ragged> ATTN_DEVICE Biases load_biases(int first_key) const {
+    Biases biases{};
+    if constexpr (Config::kBias) {
+      const int own_key = first_key + Scores::column_of(0);
+      const auto load = [&](int r, int c) -> u32 {
+        const int key = own_key + Scores::column_step(c);
+        const int index = Ragged ? min(key, last_key_) : key;
+        return ptx::read<If<kPerWord == 2, u16, u32>>(bias_[r], index);
+      };
+      constexpr bool kHasPairs = !Ragged && kPerWord == 2 && Scores::kColumnRun == 2;
+      if (kHasPairs && scoring_.bias_in_words && first_key % 2 == 0) {
+        for_each_value<Scores>([&](int r, int c) {
+          if (c % 2 != 0) return;
+          biases.word[r][c / 2] = ptx::read<u32>(bias_[r] + 2 * own_key, Scores::column_step(c) / 2);
+        });
+      } else {
+        for_each_value<Scores>([&](int r, int c) {
+          u32& word = biases.word[r][c / kPerWord];
+          word = c % kPerWord == 0 ? load(r, c) : word | load(r, c) << 16;
+        });
+      }
+    }
+    return biases;
+  }
+
+  // Leaves the tanh, without the cap that multiplies it.
+  ATTN_DEVICE void cap(Scores& scores) const {
+    if constexpr (Config::kSoftcap) {
+      for_each_value<Scores>([&](int r, int c) {
+        const float x = scores.at(r, c) * (scoring_.scale_over_cap * worth_[r]);
+        scores.at(r, c) = Arithmetic<Config>::kPortable ? tanhf(x) : ptx::tanh(x);
+      });
+    }
+  }
+
+  ATTN_DEVICE void add(Scores& scores, const Biases& biases, int first_key) const {
+    if constexpr (Config::kBias) {
+      for_each_value<Scores>([&](int r, int c) {
+        const float bias = ptx::unpack<Element>(biases.word[r][c / kPerWord], c % kPerWord);
+        scores.at(r, c) = fmaf(scores.at(r, c), unit(r), bias);
+      });
+    }
+    if constexpr (Config::kAlibi) {
+      for_each_value<Scores>([&](int r, int c) {
+        const float distance = float(diagonal_[r] - first_key) - float(Scores::column_step(c));
+        scores.at(r, c) = fmaf(-slope_[r], fabsf(distance), scores.at(r, c));
+      });
+    }
+  }
+
+ private:
+  // The natural value of 1 in a score that has been through `cap`.
+  ATTN_DEVICE float unit(int r) const {
+    return scoring_.unit * (Config::kSoftcap ? 1.f : worth_[r]);
+  }
+
+  const Scoring& scoring_;
+  int last_key_;
+  float worth_[kRows];
+  const u8* bias_[kRows];
+  float slope_[kRows];
+  int diagonal_[kRows];
+};
+
+}  // namespace attn

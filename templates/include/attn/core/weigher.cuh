@@ -1,0 +1,129 @@
+// From Q K^T to the weights of P V: every option of the scores, the mask, the softmax and dropout.
+// A family computes the two products and hands each tile of scores through this.
+#pragma once
+
+#include <attn/core/dropout.cuh>
+#include <attn/core/mask.cuh>
+#include <attn/core/scales.cuh>
+#include <attn/core/scores.cuh>
+#include <attn/core/softmax.cuh>
+
+namespace attn {
+
+// For the rows of one warp, from `first_row` of the sequence.
+template <class Config, class Scores> class Weigher {
+  using Math = Arithmetic<Config>;
+  using Options = ScoreOptions<Config, Scores>;
+  static constexpr int kRows = Scores::kRows;
+  static constexpr int kKeys = 4 * Scores::kColumns;
+  static constexpr bool kScaled = sizeof(typename Math::Q) == 1;
+
+ public:
+  static constexpr bool kRescalesEveryTile = kScaled && Math::kSumsByTile;
+
+  // What a tile needs from global memory beside K and V.
+  struct Extras {
+    typename Options::Biases biases;
+    float key_scale;
+  };
+
+  ATTN_DEVICE Weigher(const Params& p, const Work& work, int first_row)
+      : p_(p),
+        work_(work),
+        first_row_(first_row),
+        options_(
+            p.scoring, work.sequence, [&](int r) { return query(r); },
+            [&](int r) { return Scales<Config>{p, work}.of_scores(query(r)); }),
+        softmax_(options_.scale_log2(0)) {
+    if constexpr (Math::kInt8) {
+      key_scales_ = locate_tile(p.k_scale, work.sequence, work.kv_head(p), kKeys, 0) +
+                    ptx::lane() % 4 * sizeof(float);
+    }
+  }
+
+  // Call this ahead of Q K^T, which then hides the loads.
+  template <bool Boundary> ATTN_DEVICE Extras load_extras(int key) const {
+    return {options_.template load_biases<Boundary>(key),
+            Math::kInt8 ? ptx::read<float>(key_scales_, u32(key) / (kKeys / 4)) : 1.f};
+  }
+
+  // Turns the scores of the keys from `key` into weights; see `softmax.cuh` for `rescale`. Every
+  // score is too high by `zero`.
+  template <bool Boundary, class Rescale> ATTN_DEVICE void weigh(Scores& scores,
+                                                                 const Extras& extras, int key,
+                                                                 Rescale rescale, float zero = 0.f) {
+    options_.cap(scores);
+    options_.add(scores, extras.biases, key);
+    if constexpr (Boundary) mask().apply(scores, [&](int r) { return query(r); }, key);
+    if constexpr (kScaled) {
+      const auto scale_of = [&](int r) { return options_.scale_log2(r) * extras.key_scale; };
+      softmax_.absorb(scores, zero, scale_of, rescale);
+    } else {
+      softmax_.absorb(scores, rescale);
+    }
+    if constexpr (Config::kDropout) {
+      const u32 stream = u32(work_.sequence.index) * p_.batch.heads + work_.first_head;
+      draw_dropout<Scores>(p_.dropout, stream, first_row_, key, [&](int r, int c, bool kept) {
+        if (!kept) scores.at(r, c) = 0.f;
+      });
+    }
+  }
+
+  // For 8-bit scores only.
+  ATTN_DEVICE bool has_weight() const { return softmax_.has_weight(); }
+
+  // Gives each row's mass, brings `output` into its units, and reports the highest scores.
+  template <class Output> ATTN_DEVICE void finish(Output& output, Mass (&masses)[kRows]) const {
+    const Scales<Config> scales{p_, work_};
+    scales.restore(output);
+    ATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      masses[r] = softmax_.mass(r);
+      float shift = 0.f;
+      if constexpr (Math::kInt8) {
+        shift = scales.shift(query(r));
+        // Rounding to int8 hides a NaN in Q or K, but the shift has it.
+        masses[r] = {masses[r].exponent + shift, fmaf(shift, 0.f, masses[r].sum)};
+      }
+      if constexpr (Config::kMaxLogit) {
+        const float highest = (ptx::quad_max(softmax_.highest(r)) + shift) * ptx::kLn2;
+        if (p_.max_logit != 0 && Scores::column_of(0) == 0 && row(r) < work_.rows) {
+          ptx::raise_to(reinterpret_cast<float*>(p_.max_logit) + query(r).head, highest);
+        }
+      }
+    }
+  }
+
+  // Turns the rows to NaN that see a key within `keys` whose page does not exist.
+  ATTN_DEVICE void spoil_rows_that_lack_pages(Mass (&masses)[kRows], Range keys) const {
+    ATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Range seen = mask().keys_of(query(r).token);
+      const Pages pages{p_.batch, work_.sequence.index};
+      if (pages.lack_any(max(seen.begin, keys.begin), min(seen.end, keys.end))) {
+        masses[r].sum = ptx::not_a_number();
+      }
+    }
+  }
+
+  // Whether a real row among these sees any of the keys from `key`.
+  ATTN_DEVICE bool sees_any(int key) const {
+    const auto keys_of = [&](int row) { return mask().keys_of(work_.query(p_, row).token); };
+    return first_row_ < work_.rows && key < keys_of(first_row_ + 8 * kRows - 1).end &&
+           key + kKeys > keys_of(first_row_).begin;
+  }
+
+ private:
+  ATTN_DEVICE int row(int r) const { return first_row_ + Scores::row_of(r); }
+  ATTN_DEVICE Query query(int r) const { return work_.query(p_, row(r)); }
+  ATTN_DEVICE Mask<Config::kMask> mask() const { return {p_.scoring, work_.sequence}; }
+
+  const Params& p_;
+  const Work& work_;
+  const int first_row_;
+  const Options options_;
+  If<kScaled, ScaledSoftmax<Config, kRows>, OnlineSoftmax<Config, kRows>> softmax_;
+  const u8* key_scales_;
+};
+
+}  // namespace attn

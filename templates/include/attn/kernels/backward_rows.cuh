@@ -1,0 +1,79 @@
+// The steps of the backward pass that look at each query alone.
+#pragma once
+
+#include <attn/core/output.cuh>
+
+namespace attn {
+
+// What every product of the backward pass needs of a query.
+struct alignas(8) RowTerms {
+  // Added to a score's exponent of 2, it gives that of the probability. It is -inf for a row without
+  // keys, whose log-sum-exp has the wrong sign for that.
+  float offset;
+  // The sum of dO x O.
+  float delta;
+};
+
+// Writes the terms of a tile of `Rows` queries. Eight lanes take a row.
+template <class Config, int Rows>
+ATTN_DEVICE void prepare_rows(const Params& p, const BackwardParams& b) {
+  using Eight = Run<typename Config::Element, 8>;
+  constexpr int kLanes = 8;
+  const Work work = Work::at<Config::kLayout>(blockIdx.x, p);
+  const Sequence& sequence = work.sequence;
+  if (!sequence.sound) {
+    const auto locate_row = [&](int row) { return sequence.locate_query(b.terms, work.query(p, row)); };
+    if (work.first_row == 0) spoil_rows<float, 2>(work.rows, locate_row);
+    return;
+  }
+  ATTN_NO_UNROLL
+  for (int first = work.first_row; first < min(work.first_row + Rows, work.rows);
+       first += kHelperThreads / kLanes) {
+    const int row = first + threadIdx.x / kLanes;
+    const Query query = work.query(p, row);
+    float delta = 0.f;
+    ATTN_UNROLL
+    for (int pass = 0; pass < divide_up(Config::kVDim / 8, kLanes); ++pass) {
+      const int chunk = pass * kLanes + threadIdx.x % kLanes;
+      if (chunk >= Config::kVDim / 8) continue;
+      const Eight out = Eight::load(sequence.locate_query(p.out, query) + chunk * sizeof(Eight));
+      const Eight d_out = Eight::load(sequence.locate_query(b.d_out, query) + chunk * sizeof(Eight));
+      ATTN_UNROLL
+      for (int i = 0; i < 8; ++i) delta = fmaf(out[i], d_out[i], delta);
+    }
+    delta = ptx::sum_over<kLanes>(delta);
+    if (threadIdx.x % kLanes != 0 || row >= work.rows) continue;
+    const float lse = ptx::read<float>(sequence.locate_query(p.lse, query));
+    const float offset = lse == ptx::negative_infinity() ? lse : -lse * ptx::kLog2E;
+    ptx::write(sequence.locate_query(b.terms, query), RowTerms{offset, delta});
+  }
+}
+
+// The gradient of one head's sink: minus the sum over its queries of the sink's probability times
+// delta. The order of the sum is fixed.
+template <class Config> ATTN_DEVICE void sum_sink_gradient(const Params& p, const BackwardParams& b) {
+  __shared__ float of_warps[kHelperThreads / kWarpSize];
+  const Batch& batch = p.batch;
+  const int head = blockIdx.x;
+  const float sink = ptx::read<float>(p.scoring.sinks, head) * ptx::kLog2E;
+  // A head's terms are contiguous. Tokens outside every packed sequence have none.
+  i64 first = 0, end = i64(batch.sequences) * batch.q_tokens;
+  if constexpr (Config::kLayout != Layout::dense) {
+    first = max(ptx::read<int>(batch.q_starts), 0);
+    end = min(ptx::read<int>(batch.q_starts, batch.sequences), batch.q_tokens);
+  }
+  float sum = 0.f;
+  _Pragma("unroll 8") for (i64 row = first + threadIdx.x; row < end; row += kHelperThreads) {
+    const float2 terms = ptx::read<float2>(locate(b.terms, 0, head, 0), row);
+    sum = fmaf(ptx::exp2(ptx::minimum(sink + terms.x, 0.f)), terms.y, sum);
+  }
+  sum = ptx::sum_over<kWarpSize>(sum);
+  if (ptx::lane() == 0) of_warps[threadIdx.x / kWarpSize] = sum;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  ATTN_UNROLL
+  for (int warp = 1; warp < kHelperThreads / kWarpSize; ++warp) sum += of_warps[warp];
+  ptx::write(reinterpret_cast<float*>(b.d_sinks) + head, -sum);
+}
+
+}  // namespace attn

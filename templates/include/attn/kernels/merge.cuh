@@ -1,0 +1,108 @@
+// Merging results over disjoint keys: the splits of one call, and the outputs of two calls.
+#pragma once
+
+#include <attn/core/output.cuh>
+
+namespace attn {
+
+// The threads that cover one row, in runs: a power of two.
+template <class Config> __host__ __device__ constexpr int threads_of_a_row() {
+  int threads = 1;
+  while (threads < kHelperThreads && threads * kRunLength<Config> < Config::kVDim) threads *= 2;
+  return threads;
+}
+
+// Runs after a launch with split keys, on the same tiles. A block takes the row that the grid's y
+// names. Its threads form teams that share out the splits, in an order that their count does not
+// change.
+template <class Config> class Combine {
+  static constexpr int kRun = kRunLength<Config>;
+  static constexpr int kTeamSize = threads_of_a_row<Config>();
+  static constexpr int kTeams = kHelperThreads / kTeamSize;
+  using Part = attn::Part<kRun>;
+
+ public:
+  static ATTN_DEVICE void run(const Params& p) {
+    __shared__ Part of_teams[kHelperThreads];
+    const Work work = Work::at<Config::kLayout>(blockIdx.x, p);
+    const int row = work.first_row + blockIdx.y;
+    if (!work.sequence.sound || row >= work.rows) return;
+    const Query query = work.query(p, row);
+
+    ATTN_NO_UNROLL
+    for (int first = 0; first < Config::kVDim; first += kTeamSize * kRun) {
+      const int column = first + threadIdx.x % kTeamSize * kRun;
+      if (column < Config::kVDim) of_teams[threadIdx.x] = gather(p, column);
+      __syncthreads();
+      if (column < Config::kVDim && threadIdx.x < kTeamSize) {
+        Part whole{};
+        ATTN_NO_UNROLL
+        for (int team = 0; team < kTeams; ++team) {
+          whole.merge(of_teams[team * kTeamSize + threadIdx.x]);
+        }
+        const float factor = conclude<Config>(p, work.sequence, query, whole.mass, column == 0);
+        using Out = typename Config::OutElement;
+        Run<Out, kRun>::of([&](int i) { return whole.values[i] * factor; })
+            .store(work.sequence.locate_query(p.out, query) + column * sizeof(Out));
+      }
+      __syncthreads();
+    }
+  }
+
+ private:
+  static ATTN_DEVICE Part gather(const Params& p, int column) {
+    const Parts<Config> parts{p, blockIdx.x};
+    Part sum{};
+    // Values are loaded whether or not their split is empty, so that no load waits for another.
+    _Pragma("unroll 4") for (int split = threadIdx.x / kTeamSize; split < p.schedule.splits;
+                             split += kTeams) {
+      const auto mass = Run<float, 2>::load(parts.mass(blockIdx.y, split));
+      const auto values = Run<float, kRun>::load(parts.values(blockIdx.y, split, column));
+      Part part{{mass[0], mass[1]}};
+      ATTN_UNROLL
+      for (int i = 0; i < kRun; ++i) part.values[i] = values[i];
+      sum.merge(part);
+    }
+    return sum;
+  }
+};
+
+// One team's row of a merge.
+template <class Config> ATTN_DEVICE void merge_row(const MergeParams& p, u32 row) {
+  constexpr int kRun = kRunLength<Config>, kTeamSize = threads_of_a_row<Config>();
+  using Values = Run<typename Config::OutElement, kRun>;
+  const int batch_head = divide(row, p.tokens), token = row - batch_head * p.tokens.value;
+  const int batch = divide(batch_head, p.heads), head = batch_head - batch * p.heads.value;
+
+  ATTN_NO_UNROLL
+  for (int column = threadIdx.x % kTeamSize * kRun; column < Config::kVDim;
+       column += kTeamSize * kRun) {
+    const auto in = [&](const Tensor& t) {
+      return locate(t, batch, head, token) + column * sizeof(typename Config::OutElement);
+    };
+    Part<kRun> whole{};
+    const auto add = [&](const Tensor& out, u64 lse) {
+      const Values values = Values::load(in(out));
+      Part<kRun> part{Mass::of_log(ptx::read<float>(lse, row))};
+      ATTN_UNROLL
+      for (int i = 0; i < kRun; ++i) part.values[i] = values[i];
+      whole.merge(part);
+    };
+    add(p.first, p.first_lse);
+    add(p.second, p.second_lse);
+    Values::of([&](int i) { return whole.values[i] * whole.mass.normaliser(); }).store(in(p.out));
+    if (column == 0 && p.lse != 0) ptx::write(reinterpret_cast<float*>(p.lse) + row, whole.mass.log());
+  }
+}
+
+// Merges two outputs by their log-sum-exps, on a grid of any size.
+template <class Config> ATTN_DEVICE void merge(const MergeParams& p) {
+  constexpr int kTeamSize = threads_of_a_row<Config>(), kTeams = kHelperThreads / kTeamSize;
+  ATTN_NO_UNROLL
+  for (u32 row = blockIdx.x * kTeams + threadIdx.x / kTeamSize; row < p.rows;
+       row += gridDim.x * kTeams) {
+    merge_row<Config>(p, row);
+  }
+}
+
+}  // namespace attn

@@ -1,0 +1,342 @@
+// The gradients of Q, K and V on `mma.sync`.
+//
+// With P recomputed from the log-sum-exp, dP = dO V^T and dS = P (dP - delta):
+//
+//   dQ = scale dS K        dK = scale dS^T Q        dV = P^T dO
+//
+// For dQ a block owns a tile of queries and streams the keys. For dK and dV it owns a tile of keys
+// and streams the queries of every head that shares them, with all products transposed. The two are
+// one kernel with the sides exchanged. Scores are thus computed twice, but every sum stays in one
+// thread's registers: there are no atomics, and no order to vary.
+#pragma once
+
+#include <attn/core/dropout.cuh>
+#include <attn/core/scores.cuh>
+#include <attn/core/walk.cuh>
+#include <attn/kernels/backward_rows.cuh>
+#include <attn/kernels/mma_tiles.cuh>
+
+namespace attn {
+
+enum class Gradient { q, k, v, k_and_v };
+
+template <class Config, class Tile, Gradient Of> class MmaBackward {
+  using Element = typename Config::Element;
+  static constexpr bool kOwnsKeys = Of != Gradient::q;
+  // Whether it makes a gradient as wide as Q and K, and one as wide as V.
+  static constexpr bool kMakesQk = Of != Gradient::v;
+  static constexpr bool kMakesV = Of == Gradient::v || Of == Gradient::k_and_v;
+
+  static constexpr int kWarps = Tile::kThreads / kWarpSize;
+  static constexpr int kWarpRows = Tile::kRows / kWarps;
+  static constexpr int kStreamed = Tile::kKeys;
+
+  // Either side has a tile of Q or K, followed by one of dO or V.
+  static constexpr int kQkBytes = Config::kQkDim * sizeof(Element);
+  static constexpr int kVBytes = Config::kVDim * sizeof(Element);
+  static constexpr int kPanel = panel_for(larger(kQkBytes, kVBytes));
+  template <int Rows> using QkTile = SharedTile<Rows, kQkBytes, kPanel>;
+  template <int Rows> using VTile = SharedTile<Rows, kVBytes, kPanel>;
+  static constexpr int kOwnedBytes = QkTile<Tile::kRows>::kBytes + VTile<Tile::kRows>::kBytes;
+  static constexpr int kTermsOffset = QkTile<kStreamed>::kBytes + VTile<kStreamed>::kBytes;
+  // The terms take a whole number of 128-byte lines, so the second stage is swizzled like the first.
+  static constexpr int kStageBytes = kTermsOffset + kStreamed * sizeof(RowTerms);
+
+  using Product = Accumulator<kWarpRows, kStreamed>;
+  // The same with a row for each query.
+  using Scores = If<kOwnsKeys, Transposed<Product>, Product>;
+  using Options = ScoreOptions<Config, Scores>;
+  using Mask = attn::Mask<Config::kMask>;
+  using QkGradient = Accumulator<kWarpRows, Config::kQkDim>;
+  using VGradient = Accumulator<kWarpRows, Config::kVDim>;
+  static_assert(Scores::kRows * Scores::kColumns <= 32 || !Config::kDropout);
+
+  // The owned tiles stay in registers as far as the sums leave room, and are otherwise read for
+  // every streamed tile. `per_thread` is the registers that a warp's rows take for so many bytes.
+  static __host__ __device__ constexpr int per_thread(int bytes) { return kWarpRows * round_up(bytes, 32) / 128; }
+  static constexpr int kSpareRegisters =
+      (Config::kBias || Config::kAlibi || Config::kDropout ? 160 : 192) -
+      per_thread(2 * (kMakesQk * kQkBytes + kMakesV * kVBytes) + 4 * (1 + kMakesQk) * kStreamed);
+  static constexpr bool kHoldsQk = per_thread(kQkBytes) <= kSpareRegisters;
+  static constexpr bool kHoldsV =
+      kMakesQk && per_thread(kQkBytes) + per_thread(kVBytes) <= kSpareRegisters;
+  template <int Dim> using Fragments = u32[divide_up(Dim, 16)][kWarpRows / 16][4];
+
+ public:
+  static constexpr int kSharedBytes = kOwnedBytes + 2 * kStageBytes;
+
+  static ATTN_DEVICE void run(const Params& p, const BackwardParams& b) {
+    const Work work = Work::at<Config::kLayout, kOwnsKeys ? Axis::keys : Axis::queries>(blockIdx.x, p);
+    if (work.rows == 0) return;
+    MmaBackward kernel(p, b, work);
+    if (work.sequence.sound) {
+      kernel.differentiate();
+    } else if (work.first_row == 0) {
+      if (kMakesQk) spoil_rows<Element, Config::kQkDim>(work.rows, kernel.rows_of(kernel.d_qk()));
+      if (kMakesV) spoil_rows<Element, Config::kVDim>(work.rows, kernel.rows_of(b.d_v));
+    }
+  }
+
+ private:
+  ATTN_DEVICE MmaBackward(const Params& p, const BackwardParams& b, const Work& work)
+      : p_(p),
+        b_(b),
+        work_(work),
+        warp_(ptx::warp()),
+        owned_({ptx::dynamic_shared_base()}, warp_ * kWarpRows),
+        by_column_({stages()}),
+        by_depth_({stages()}) {}
+
+  static ATTN_DEVICE u32 stages() { return ptx::dynamic_shared_base() + kOwnedBytes; }
+  ATTN_DEVICE int first_row() const { return work_.first_row + warp_ * kWarpRows; }
+  ATTN_DEVICE Mask mask() const { return {p_.scoring, work_.sequence}; }
+  ATTN_DEVICE const Tensor& d_qk() const { return kOwnsKeys ? b_.d_k : b_.d_q; }
+
+  // Finds rows of the owned side, counted from `first`.
+  ATTN_DEVICE auto rows_of(const Tensor& t, int first = 0) const {
+    return [&, first](int row) {
+      return kOwnsKeys ? work_.sequence.locate_key(t, work_.first_head, first + row)
+                       : work_.sequence.locate_query(t, {first + row, work_.first_head});
+    };
+  }
+
+  // What an owned row sees, or is seen by.
+  ATTN_DEVICE Range reach(int row) const {
+    row = min(row, work_.rows - 1);
+    return kOwnsKeys ? mask().queries_of(row) : mask().keys_of(row);
+  }
+
+  ATTN_DEVICE void differentiate() {
+    d_qk_.fill(0.f);
+    d_v_.fill(0.f);
+    const Range first = reach(work_.first_row), last = reach(work_.first_row + Tile::kRows - 1);
+    // Keys past the end must be masked in every tile.
+    const bool is_ragged = kOwnsKeys && work_.first_row + Tile::kRows > work_.rows;
+    const Walk<kStreamed, kOwnsKeys ? Mask::kHidesLateKeys : Mask::kHidesEarlyKeys> walk{
+        {Config::kDropout ? first.begin & -16 : first.begin, last.end},
+        {last.begin, is_ragged ? 0 : first.end}};
+    if (!walk.is_empty()) {
+      load_owned();
+      const int heads = kOwnsKeys ? p_.batch.group.value : 1;
+      ATTN_NO_UNROLL
+      for (int i = 0; i < heads; ++i) stream(walk, work_.first_head * heads + i);
+    }
+    if constexpr (kMakesQk) store(d_qk_, p_.scoring.scale, d_qk());
+    if constexpr (kMakesV) store(d_v_, Config::kDropout ? p_.dropout.gain : 1.f, b_.d_v);
+  }
+
+  ATTN_DEVICE void load_owned() {
+    const QkTile<Tile::kRows> qk{ptx::dynamic_shared_base()};
+    const int rows = work_.rows - work_.first_row;
+    TileCopier<QkTile<Tile::kRows>, Tile::kThreads>(qk).gather(
+        rows, rows_of(kOwnsKeys ? p_.k : p_.q, work_.first_row));
+    if constexpr (kMakesQk) {
+      TileCopier<VTile<Tile::kRows>, Tile::kThreads>({qk.base + qk.kBytes})
+          .gather(rows, rows_of(kOwnsKeys ? p_.v : b_.d_out, work_.first_row));
+    }
+    if constexpr (!kOwnsKeys) {
+      ATTN_UNROLL
+      for (int r = 0; r < Scores::kRows; ++r) {
+        const Query query = work_.query(p_, first_row() + Scores::row_of(r));
+        const float2 terms = ptx::read<float2>(work_.sequence.locate_query(b_.terms, query));
+        own_terms_[r] = {terms.x, terms.y};
+      }
+    }
+  }
+
+  // Goes through the other side for one query head, with the next tile arriving meanwhile.
+  template <class Walk> ATTN_DEVICE void stream(const Walk& walk, int head) {
+    const auto start_of = [&](const Tensor& t) {
+      return kOwnsKeys ? work_.sequence.locate_query(t, {walk.all.begin, head})
+                       : work_.sequence.locate_key(t, work_.kv_head(p_), walk.all.begin);
+    };
+    const Tensor &qk = kOwnsKeys ? p_.q : p_.k, &v = kOwnsKeys ? b_.d_out : p_.v;
+    TileLoader<QkTile<kStreamed>, Tile::kThreads> qk_loader({stages()}, start_of(qk),
+                                                            qk.token_stride);
+    TileLoader<VTile<kStreamed>, Tile::kThreads> v_loader({stages() + QkTile<kStreamed>::kBytes},
+                                                          start_of(v), v.token_stride);
+    const u8* terms = work_.sequence.locate_query(b_.terms, {int(threadIdx.x), head});
+    // A query past the end becomes zeros throughout, and so adds nothing.
+    const auto fetch = [&](int first, u32 stage) {
+      const int rows = walk.all.end - first;
+      qk_loader.template fetch<true>(rows, stage);
+      v_loader.template fetch<true>(rows, stage);
+      if (kOwnsKeys && threadIdx.x < kStreamed) {
+        ptx::copy_pair_async_or_zero(stages() + stage + kTermsOffset + threadIdx.x * sizeof(RowTerms),
+                                     terms + i64(first) * sizeof(RowTerms), int(threadIdx.x) < rows);
+      }
+      ptx::commit_copies();
+    };
+
+    u32 stage = 0;
+    fetch(walk.all.begin, stage);
+    await_tiles();
+    if constexpr (kHoldsQk) hold<Config::kQkDim>(own_qk_, 0);
+    if constexpr (kHoldsV) hold<Config::kVDim>(own_v_, QkTile<Tile::kRows>::kBytes);
+    walk.for_each([&](auto boundary, int first) {
+      constexpr bool kBoundary = decltype(boundary)::kValue;
+      fetch(first + kStreamed, kStageBytes - stage);
+      if (!kBoundary || has_work(first)) take_tile<kBoundary>(head, first, stage);
+      await_tiles();
+      stage = kStageBytes - stage;
+    });
+  }
+
+  ATTN_DEVICE bool has_work(int first) const {
+    return first_row() < work_.rows && first < reach(first_row() + kWarpRows - 1).end &&
+           first + kStreamed > reach(first_row()).begin;
+  }
+
+  // One streamed tile, which begins at position `first`.
+  template <bool Boundary> ATTN_DEVICE void take_tile(int head, int first, u32 stage) {
+    const int first_token = kOwnsKeys ? first : first_row(), key = kOwnsKeys ? first_row() : first;
+    const auto query_of = [&](int r) {
+      // No query of an interior tile is past the end, but for those of an owned tile.
+      const int token = first_token + Scores::row_of(r);
+      return Query{kOwnsKeys && !Boundary ? token : min(token, work_.sequence.q.len - 1), head};
+    };
+    const Options options(p_.scoring, work_.sequence, query_of, [](int) { return 1.f; });
+    const auto biases = options.template load_biases<Boundary>(key);
+
+    // 1. Scores, and dP.
+    Scores scores, d_scores;
+    multiply_sides<Config::kQkDim, kHoldsQk>(scores, own_qk_, 0, stage);
+    if constexpr (kMakesQk) {
+      multiply_sides<Config::kVDim, kHoldsV>(d_scores, own_v_, QkTile<Tile::kRows>::kBytes,
+                                    stage + QkTile<kStreamed>::kBytes);
+    }
+    u32 kept = 0;
+    if constexpr (Config::kDropout) {
+      const u32 stream = u32(work_.sequence.index) * p_.batch.heads + head;
+      draw_dropout<Scores>(p_.dropout, stream, first_token, key, [&](int r, int c, bool is_kept) {
+        kept |= u32(is_kept) << (r * Scores::kColumns + c);
+        if (kMakesQk) d_scores.at(r, c) = is_kept ? d_scores.at(r, c) * p_.dropout.gain : 0.f;
+      });
+    }
+
+    // 2. Everything that dS has beside P, while the softcap's tanh is at hand.
+    RowTerms terms[Scores::kRows];
+    read_terms(terms, stage);
+    options.cap(scores);
+    if constexpr (kMakesQk) {
+      for_each_value<Scores>([&](int r, int c) {
+        d_scores.at(r, c) -= terms[r].delta;
+        if (Config::kSoftcap) d_scores.at(r, c) *= fmaf(-scores.at(r, c), scores.at(r, c), 1.f);
+      });
+    }
+
+    // 3. P and dS. Huge scores round too coarsely for their exponents to stay below 0 unaided.
+    options.add(scores, biases, key);
+    if constexpr (Boundary) mask().apply(scores, query_of, key);
+    for_each_value<Scores>([&](int r, int c) {
+      const float exponent = fmaf(scores.at(r, c), options.scale_log2(r), terms[r].offset);
+      const float probability = ptx::exp2(ptx::minimum(exponent, 0.f));
+      if (kMakesQk) d_scores.at(r, c) *= probability;
+      const bool is_kept = !Config::kDropout || (kept >> (r * Scores::kColumns + c) & 1);
+      scores.at(r, c) = is_kept ? probability : 0.f;
+    });
+
+    // 4. The gradients.
+    if constexpr (kMakesV) accumulate(d_v_, scores, stage + QkTile<kStreamed>::kBytes);
+    if constexpr (kMakesQk) accumulate(d_qk_, d_scores, stage);
+  }
+
+  ATTN_DEVICE void read_terms(RowTerms (&terms)[Scores::kRows], u32 stage) const {
+    ATTN_UNROLL
+    for (int r = 0; r < Scores::kRows; r += 2) {
+      if constexpr (kOwnsKeys) {
+        const Chunk pair = ptx::load_shared_chunk(stages() + stage + kTermsOffset +
+                                                  Scores::row_of(r) * sizeof(RowTerms));
+        terms[r] = {__uint_as_float(pair.word[0]), __uint_as_float(pair.word[1])};
+        terms[r + 1] = {__uint_as_float(pair.word[2]), __uint_as_float(pair.word[3])};
+      } else {
+        terms[r] = own_terms_[r];
+        terms[r + 1] = own_terms_[r + 1];
+      }
+    }
+  }
+
+  template <int Dim> ATTN_DEVICE void hold(Fragments<Dim>& owned, u32 offset, int first = 0,
+                                           int count = divide_up(Dim, 16)) const {
+    ATTN_UNROLL
+    for (int d = first; d < first + count; ++d) {
+      ATTN_UNROLL
+      for (int m = 0; m < kWarpRows / 16; ++m) owned_.read(owned[d][m], m, d, offset);
+    }
+  }
+
+  // The owned tile at one offset, times the transpose of the streamed tile at the other.
+  template <int Dim, bool IsHeld> ATTN_DEVICE void multiply_sides(Product& result,
+                                                                  Fragments<Dim>& owned,
+                                                                  u32 owned_offset,
+                                                                  u32 streamed_offset) const {
+    result.fill(0.f);
+    ATTN_UNROLL
+    for (int d = 0; d < divide_up(Dim, 16); ++d) {
+      if constexpr (!IsHeld) hold<Dim>(owned, owned_offset, d, 1);
+      ATTN_UNROLL
+      for (int n = 0; n < kStreamed / 16; ++n) {
+        u32 right[4];
+        by_column_.read(right, n, d, streamed_offset);
+        multiply_blocks<Element>(result, n, owned[d], right);
+      }
+    }
+  }
+
+  // Adds `weights` times the streamed tile at `offset`.
+  template <class Result>
+  ATTN_DEVICE void accumulate(Result& result, const Product& weights, u32 offset) const {
+    ATTN_UNROLL
+    for (int n = 0; n < kStreamed / 16; ++n) {
+      u32 left[kWarpRows / 16][4], right[4];
+      ATTN_UNROLL
+      for (int m = 0; m < kWarpRows / 16; ++m) weights.template to_operand<Element>(left[m], m, n);
+      ATTN_UNROLL
+      for (int d = 0; d < divide_up(Result::kColumns, 4); ++d) {
+        by_depth_.read(right, n, d, offset);
+        multiply_blocks<Element>(result, d, left, right);
+      }
+    }
+  }
+
+  // Each warp has a share of the owned tiles' memory, which nothing reads any more.
+  template <class Result> ATTN_DEVICE void store(Result& result, float factor, const Tensor& to) const {
+    static_assert(Staging<Result>::kBytes <= kOwnedBytes / kWarps);
+    for_each_value<Result>([&](int r, int c) { result.at(r, c) *= factor; });
+    store_rows<Element>(result, {ptx::dynamic_shared_base() + warp_ * (kOwnedBytes / kWarps)},
+                        work_.rows - first_row(), rows_of(to, first_row()));
+    __syncwarp();
+  }
+
+  const Params& p_;
+  const BackwardParams& b_;
+  const Work& work_;
+  const int warp_;
+  // A tile of V has the steps of one of K, so these read both.
+  const BlockReader<QkTile<Tile::kRows>, Operand::left> owned_;
+  const BlockReader<QkTile<kStreamed>, Operand::right_by_column> by_column_;
+  const BlockReader<QkTile<kStreamed>, Operand::right_by_depth> by_depth_;
+  Fragments<Config::kQkDim> own_qk_;
+  Fragments<Config::kVDim> own_v_;
+  RowTerms own_terms_[Scores::kRows];
+  QkGradient d_qk_;
+  VGradient d_v_;
+};
+
+// Where a warp's registers cannot hold both dK and dV, the grid's z makes one each.
+template <class Config, class Tile> struct KeyGradients {
+  template <Gradient Of> using Kernel = MmaBackward<Config, Tile, Of>;
+  static constexpr int kSharedBytes = Kernel<Gradient::k>::kSharedBytes;
+
+  static ATTN_DEVICE void run(const Params& p, const BackwardParams& b) {
+    if constexpr (Tile::kColumnBlocks == 1) {
+      Kernel<Gradient::k_and_v>::run(p, b);
+    } else if (blockIdx.z == 0) {
+      Kernel<Gradient::k>::run(p, b);
+    } else {
+      Kernel<Gradient::v>::run(p, b);
+    }
+  }
+};
+
+}  // namespace attn

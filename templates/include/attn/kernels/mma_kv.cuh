@@ -1,0 +1,105 @@
+// The tiles of K and V for one block of the mma family. Each is fetched in order, K before its V,
+// and `end` is where the block's keys end. The two classes have one interface.
+#pragma once
+
+#include <attn/core/mask.cuh>
+#include <attn/core/schedule.cuh>
+#include <attn/kernels/mma_tiles.cuh>
+
+namespace attn {
+
+template <class Config, class KTile, class VTile, int Threads> class ContiguousKv {
+  // What was quantised lies in the workspace, one head after another.
+  using Math = Arithmetic<Config>;
+  static constexpr bool kVWasCopied = Math::kInt8 && !kSame<typename Math::V, typename Config::Element>;
+
+ public:
+  ATTN_DEVICE ContiguousKv(const Params& p, const Work& work, KTile k, VTile v, Range keys, int)
+      : k_(k, work.sequence.locate_key(p.k, work.kv_head(p), keys.begin), p.k.token_stride),
+        v_(v, work.sequence.locate_key(p.v, work.kv_head(p), keys.begin), p.v.token_stride) {}
+
+  template <bool Ragged> ATTN_DEVICE void fetch_k(int key, int end, u32 offset = 0) {
+    k_.template fetch<Ragged>(end - key, offset);
+    ptx::commit_copies();
+  }
+
+  template <bool Ragged> ATTN_DEVICE void fetch_v(int key, int end) {
+    v_.template fetch<Ragged>(end - key);
+    ptx::commit_copies();
+  }
+
+  ATTN_DEVICE bool lacked_a_page() const { return false; }
+
+ private:
+  TileLoader<KTile, Threads, Math::kInt8> k_;
+  TileLoader<VTile, Threads, kVWasCopied> v_;
+};
+
+// Any page size costs the same. Each key that a warp copies has one lane that looks up its page, a
+// tile ahead, and works out its addresses; the lanes that copy it get them by shuffle.
+template <class KTile, class VTile, int Threads> class PagedKv {
+  using Copier = TileCopier<KTile, Threads>;
+  static constexpr int kWarpPassRows = kWarpSize / KTile::kPanelChunks;
+  static_assert(KTile::kPanelChunks == VTile::kPanelChunks);
+  static_assert(kWarpPassRows * Copier::kPasses <= kWarpSize);
+
+ public:
+  // The table is not read before `first_seen`: a server may have freed what its window has left.
+  ATTN_DEVICE PagedKv(const Params& p, const Work& work, KTile k, VTile v, Range keys,
+                      int first_seen)
+      : p_(p), pages_{p.batch, work.sequence.index}, kv_head_(work.kv_head(p)), k_(k), v_(v) {
+    const int pass = ptx::lane() / kWarpPassRows;
+    const int row = threadIdx.x / kWarpSize * kWarpPassRows + ptx::lane() % kWarpPassRows;
+    // A lane without a key gets one that is past every end.
+    const bool has_key = pass < Copier::kPasses && row < Copier::kPassRows;
+    own_row_ = has_key ? pass * Copier::kPassRows + row : 1 << 30;
+    look_up(keys.begin, keys.begin + own_row_ >= first_seen ? keys.end : 0);
+  }
+
+  template <bool> ATTN_DEVICE void fetch_k(int key, int end, u32 offset = 0) {
+    const auto address_in = [&](const Tensor& t) {
+      const u8* row = pages_.locate_key(t, kv_head_, page_, key + own_row_);
+      return pages_.exists(page_) ? reinterpret_cast<u64>(row) : 0;
+    };
+    const u64 k_address = address_in(p_.k);
+    v_address_ = address_in(p_.v);
+    lacked_ |= is_needed_ && !pages_.exists(page_);
+    look_up(key + KTile::kRows, end);
+    start(k_, k_address, offset);
+  }
+
+  template <bool> ATTN_DEVICE void fetch_v(int, int) { start(v_, v_address_, 0); }
+
+  // Whether this thread met a page that does not exist. Its key was read as zeros.
+  ATTN_DEVICE bool lacked_a_page() const { return lacked_; }
+
+ private:
+  ATTN_DEVICE void look_up(int first_key, int end) {
+    is_needed_ = own_row_ < end - first_key;
+    page_ = is_needed_ ? pages_.of(first_key + own_row_) : -1;
+  }
+
+  template <class AnyCopier>
+  static ATTN_DEVICE void start(const AnyCopier& copier, u64 own_address, u32 offset) {
+    const auto source_of = [&](int pass) {
+      const u64 row =
+          ptx::from_lane(own_address, pass * kWarpPassRows + ptx::lane() / KTile::kPanelChunks);
+      return Source{reinterpret_cast<const u8*>(row) + Copier::byte(), row != 0};
+    };
+    copier.template start<true>(source_of, offset);
+    ptx::commit_copies();
+  }
+
+  const Params& p_;
+  const Pages pages_;
+  const int kv_head_;
+  const Copier k_;
+  const TileCopier<VTile, Threads> v_;
+  int own_row_;
+  int page_;
+  bool is_needed_;
+  bool lacked_ = false;
+  u64 v_address_;
+};
+
+}  // namespace attn

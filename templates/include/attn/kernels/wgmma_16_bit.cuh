@@ -1,0 +1,172 @@
+// A consumer warpgroup for f16 and bf16.
+//
+// The softmax is hidden twice over: a consumer issues the next Q K^T together with the previous
+// P V, and computes weights while the latter runs; and the consumers take turns at issuing, so that
+// one's softmax falls under the other's products.
+#pragma once
+
+#include <attn/core/output.cuh>
+#include <attn/core/weigher.cuh>
+#include <attn/kernels/wgmma_supply.cuh>
+
+namespace attn {
+
+// One consumer's part of one tile of queries.
+template <class Config, class Tile> class Consumer16 {
+  using Element = typename Config::Element;
+  using Supply = attn::Supply<Config, Tile>;
+  using QTile = typename Supply::QTile;
+  using VTile = typename Supply::VTile;
+  using Scores = Accumulator<16, Tile::kKeys>;
+  using Output = Accumulator<16, Config::kVDim>;
+
+ public:
+  static constexpr int kReadersOfQ = kConsumers;
+
+  // Every warp calls this once. It lets the first consumer begin.
+  static ATTN_DEVICE void prepare(int warp) {
+    if (warp / 4 == kConsumers - 1) ptx::arrive_at_barrier(kTurnBarrier, kTurnThreads);
+  }
+
+  ATTN_DEVICE Consumer16(const Params& p, Supply& supply, const Work& work, int warp)
+      : p_(p),
+        supply_(supply),
+        work_(work),
+        index_(warp / 4),
+        warp_row_(warp % 4 * 16),
+        q_(supply.q.acquire(index_)),
+        weigher_(p, work, first_row() + warp_row_) {}
+
+  template <class Walk> ATTN_DEVICE void run(Walk walk, const TensorMaps& maps) {
+    output_.fill(0.f);
+    if (!walk.is_empty()) {
+      attend<true, false>(walk.all.begin);
+      walk.all.begin += Tile::kKeys;
+      walk.for_each([&](auto boundary, int key) { attend<decltype(boundary)::kValue, true>(key); });
+      take_turn();
+      issue_pv();
+      pass_turn();
+      await_pv();
+    }
+    write_results(maps.out);
+  }
+
+ private:
+  // Each consumer has a barrier for its turn, and one for its own threads.
+  static constexpr u32 kTurnBarrier = 1;
+  static constexpr u32 kOwnBarrier = kTurnBarrier + kConsumers;
+  static constexpr u32 kTurnThreads = kConsumers * ptx::kWarpgroupSize;
+
+  ATTN_DEVICE int first_row() const { return work_.first_row + index_ * kConsumerRows; }
+  ATTN_DEVICE void take_turn() const { ptx::sync_barrier(kTurnBarrier + index_, kTurnThreads); }
+  ATTN_DEVICE void pass_turn() const {
+    ptx::arrive_at_barrier(kTurnBarrier + (index_ ^ 1), kTurnThreads);
+  }
+
+  // Scores for the tile of keys from `key`, and meanwhile P V for the tile before it.
+  template <bool Boundary, bool HasPrevious> ATTN_DEVICE void attend(int key) {
+    Scores scores;
+    const auto k = supply_.k.acquire();
+    take_turn();
+    ptx::begin_products();
+    for_each_depth(q_, k, [&](auto left, auto right, bool adds) {
+      ptx::Wgmma<Tile::kKeys>::template by_transpose<Element>(scores.block[0], left, right, adds);
+    });
+    ptx::commit_products();
+    if constexpr (HasPrevious) issue_pv();
+    pass_turn();
+
+    const auto extras = weigher_.template load_extras<Boundary>(key);
+    ptx::wait_for_products<HasPrevious>();
+    ptx::hold(scores.block[0]);
+    supply_.k.release(ptx::lane() == 0);
+    // The output belongs to the tensor cores until the next wait, so its factors are kept.
+    bool must_rescale = false;
+    float factors[Output::kRows];
+    weigher_.template weigh<Boundary>(scores, extras, key, [&](int r, float factor) {
+      must_rescale = true;
+      factors[r] = factor;
+    });
+
+    if constexpr (HasPrevious) {
+      ptx::hold(scores.block[0]);
+      // V is long there, but the branch in this wait stops ptxas from hoisting the wait for P V
+      // above the exponentials.
+      supply_.v.acquire();
+      await_pv();
+      if (__builtin_expect(must_rescale, false)) {
+        ATTN_UNROLL
+        for (int r = 0; r < Output::kRows; ++r) output_.scale_row(r, factors[r]);
+      }
+    }
+    ATTN_UNROLL
+    for (int n = 0; n < Tile::kKeys / 16; ++n) {
+      scores.template to_operand<Element>(weights_[n], 0, n);
+    }
+    ptx::hold(weights_);
+    ptx::hold(output_.block[0]);
+  }
+
+  ATTN_DEVICE void issue_pv() {
+    const auto v = ptx::SharedOperand::at(supply_.v.acquire().base, VTile::step(0, 1));
+    ptx::begin_products();
+    ATTN_UNROLL
+    for (int n = 0; n < Tile::kKeys / 16; ++n) {
+      ptx::Wgmma<Config::kVDim>::template add<Element>(output_.block[0], weights_[n],
+                                                       v + VTile::step(16 * n, 0));
+    }
+    ptx::commit_products();
+  }
+
+  ATTN_DEVICE void await_pv() {
+    ptx::wait_for_products<0>();
+    ptx::hold(output_.block[0]);
+    supply_.v.release(ptx::lane() == 0);
+  }
+
+  // The output takes the place of this consumer's Q. All four warps have finished with that, since
+  // they met for their last turn.
+  ATTN_DEVICE void write_results(const TensorMap& out) {
+    using OutTile = SharedTile<kConsumerRows, Config::kVDim * sizeof(Element)>;
+    static_assert(OutTile::kBytes <= QTile::kBytes && !Config::kSplitKv);
+    const OutTile tile{q_.base};
+    Mass masses[Output::kRows];
+    weigher_.finish(output_, masses);
+    Results<Config, Output>{p_, work_, first_row() + warp_row_, 0}.finish(output_, masses);
+    ATTN_UNROLL
+    for (int d = 0; d < Config::kVDim / 16; ++d) {
+      u32 block[4];
+      output_.template to_operand<Element>(block, 0, d);
+      const int chunk = 2 * d % OutTile::kPanelChunks + ptx::lane() / 16;
+      ptx::store_matrices(tile.at(warp_row_ + ptx::lane() % 16, chunk) +
+                              OutTile::step(0, 2 * d / OutTile::kPanelChunks),
+                          block);
+    }
+    ptx::publish_to_async_proxy();
+    ptx::sync_barrier(kOwnBarrier + index_, ptx::kWarpgroupSize);
+
+    const bool leads = threadIdx.x % ptx::kWarpgroupSize == 0;
+    if (leads && first_row() < work_.rows) {
+      const Sequence& sequence = work_.sequence;
+      for_each_box(
+          tile,
+          corner<Config::kLayout, kConsumerRows>(sequence, sequence.q, work_.first_head, first_row()),
+          [&](u32 address, ptx::Corner at) { ptx::store_box(&out, at, address); });
+      ptx::wait_for_stores_to_read();
+    }
+    supply_.q.release(leads);
+    __syncwarp();
+  }
+
+  const Params& p_;
+  Supply& supply_;
+  const Work& work_;
+  const int index_;
+  const int warp_row_;
+  const QTile q_;
+  Weigher<Config, Scores> weigher_;
+  u32 weights_[Tile::kKeys / 16][4];
+  Output output_;
+};
+
+}  // namespace attn

@@ -1,0 +1,110 @@
+// A consumer warpgroup for Q K^T in int8 or e4m3, and P V in e4m3.
+//
+// Each tile's P V is summed apart, in the registers that its scores have just left, so a consumer
+// does one thing at a time. At these rates the softmax is the longer part, and the two consumers
+// need no turns to keep out of each other's way.
+#pragma once
+
+#include <attn/core/output.cuh>
+#include <attn/core/weigher.cuh>
+#include <attn/kernels/wgmma_supply.cuh>
+
+namespace attn {
+
+// One consumer's part of one tile of queries.
+template <class Config, class Tile> class Consumer8 {
+  using Supply = attn::Supply<Config, Tile>;
+  using QTile = typename Supply::QTile;
+  using Scores = Accumulator<16, Tile::kKeys>;
+  using Output = Accumulator<16, Config::kVDim, 4>;
+  static_assert(Weigher<Config, Scores>::kRescalesEveryTile);
+
+ public:
+  static constexpr int kReadersOfQ = kConsumerWarps;
+
+  static ATTN_DEVICE void prepare(int) {}
+
+  ATTN_DEVICE Consumer8(const Params& p, Supply& supply, const Work& work, int warp)
+      : supply_(supply),
+        q_(supply.q.acquire(warp / 4)),
+        results_{p, work, work.first_row + 16 * warp, 0},
+        weigher_(p, work, results_.first_row) {}
+
+  template <class Walk> ATTN_DEVICE void run(Walk walk, const TensorMaps&) {
+    output_.fill(0.f);
+    walk.for_each([&](auto boundary, int key) { attend<decltype(boundary)::kValue>(key); });
+    // Without keys, nothing else makes the lanes wait for one another's look at the barrier.
+    __syncwarp();
+    supply_.q.release(ptx::lane() == 0);
+    Mass masses[Output::kRows];
+    weigher_.finish(output_, masses);
+    if (results_.finish(output_, masses)) results_.store(output_);
+    __syncwarp();
+  }
+
+ private:
+  template <bool Boundary> ATTN_DEVICE void attend(int key) {
+    const auto extras = weigher_.template load_extras<Boundary>(key);
+    Scores scores = multiply_qk();
+    float factors[Output::kRows];
+    weigher_.template weigh<Boundary>(scores, extras, key,
+                                      [&](int r, float factor) { factors[r] = factor; });
+    const Output sums = multiply_pv(scores);
+    for_each_value<Output>(
+        [&](int r, int c) { output_.at(r, c) = fmaf(output_.at(r, c), factors[r], sums.at(r, c)); });
+  }
+
+  ATTN_DEVICE Scores multiply_qk() {
+    constexpr bool kInt8 = Arithmetic<Config>::kInt8;
+    If<kInt8, u32, float> sums[Tile::kKeys / 8][4];
+    const auto k = supply_.k.acquire();
+    ptx::begin_products();
+    for_each_depth(q_, k, [&](auto left, auto right, bool adds) {
+      const u64 a = ptx::describe<QTile::kPanelRowBytes>(left);
+      const u64 b = ptx::describe<QTile::kPanelRowBytes>(right);
+      if constexpr (kInt8) {
+        ptx::wgmma_int8(sums, a, b, adds);
+      } else {
+        ptx::wgmma_e4m3(sums, a, b, adds);
+      }
+    });
+    await(sums, supply_.k);
+    Scores scores;
+    ATTN_UNROLL
+    for (int i = 0; i < Tile::kKeys / 2; ++i) {
+      scores.block[0][i / 4][i % 4] = If<kInt8, int, float>(sums[i / 4][i % 4]);
+    }
+    return scores;
+  }
+
+  ATTN_DEVICE Output multiply_pv(const Scores& weights) {
+    u32 p[Tile::kKeys / 32][4];
+    ATTN_UNROLL
+    for (int n = 0; n < Tile::kKeys / 32; ++n) weights.template to_operand<e4m3>(p[n], 0, n);
+    ptx::hold(p);
+    Output sums;
+    const auto v = ptx::SharedOperand::at(supply_.turned_v.acquire().base);
+    ptx::begin_products();
+    ATTN_UNROLL
+    for (int n = 0; n < Tile::kKeys / 32; ++n) {
+      ptx::wgmma_e4m3(sums.block[0], p[n], ptx::describe<Tile::kKeys>(v + 32 * n), n > 0);
+    }
+    await(sums.block[0], supply_.turned_v);
+    return sums;
+  }
+
+  template <class Sums, class Ring> static ATTN_DEVICE void await(Sums& sums, Ring& ring) {
+    ptx::commit_products();
+    ptx::wait_for_products<0>();
+    ptx::hold(sums);
+    ring.release(ptx::lane() == 0);
+  }
+
+  Supply& supply_;
+  const QTile q_;
+  const Results<Config, Output> results_;
+  Weigher<Config, Scores> weigher_;
+  Output output_;
+};
+
+}  // namespace attn

@@ -1,0 +1,142 @@
+// How tiles reach the consumers of the wgmma family: the rings, and the warps that fill them.
+#pragma once
+
+#include <attn/core/walk.cuh>
+#include <attn/kernels/mma_tiles.cuh>
+#include <attn/kernels/wgmma_ring.cuh>
+#include <attn/ptx/convert.cuh>
+#include <attn/ptx/wgmma.cuh>
+
+namespace attn {
+
+inline constexpr int kConsumers = 2;
+inline constexpr int kConsumerRows = 64;
+inline constexpr int kConsumerWarps = kConsumers * ptx::kWarpgroupSize / kWarpSize;
+
+// The corner of a box of `Rows` tokens, from `token` of a sequence.
+//
+// In a packed tensor, what follows a sequence is another one, which must be neither read nor
+// written. So its map has a token axis only one box long, and a last axis that also steps by
+// tokens and slides the first along until its end is the sequence's. TMA's bounds do the rest.
+template <Layout Kind, int Rows>
+ATTN_DEVICE ptx::Corner corner(const Sequence& sequence, Span span, int head, int token) {
+  if constexpr (Kind == Layout::dense) return {0, token, head, sequence.index};
+  const int rows = min(max(span.len - token, 0), Rows);
+  return {0, Rows - rows, head, span.start + token + rows};
+}
+
+template <class Config, class Tile> class Supply {
+  using Math = Arithmetic<Config>;
+  static_assert(Tile::kRows == kConsumers * kConsumerRows);
+
+ public:
+  // An 8-bit wgmma needs V with its keys along the rows, so two warps turn each tile over.
+  static constexpr bool kTurnsV = Math::kFp8Weights;
+  static constexpr int kTurningWarps = 2;
+
+  using QTile = SharedTile<kConsumerRows, Config::kQkDim * sizeof(typename Math::Q)>;
+  using KTile = SharedTile<Tile::kKeys, Config::kQkDim * sizeof(typename Math::K)>;
+  using VTile = SharedTile<Tile::kKeys, Config::kVDim * sizeof(typename Math::V)>;
+  using TurnedTile = SharedTile<Config::kVDim, Tile::kKeys>;
+
+ private:
+  using QRing = Ring<QTile, Tile::kQStages, kConsumers>;
+  using KRing = Ring<KTile, Tile::kKvStages>;
+  using VRing = Ring<VTile, Tile::kKvStages>;
+  using TurnedRing = Ring<TurnedTile, Tile::kKvStages>;
+  static constexpr int kBufferBytes =
+      QRing::kBytes + KRing::kBytes + VRing::kBytes + kTurnsV * TurnedRing::kBytes;
+
+  u32 next_buffer_ = ptx::dynamic_shared_base();
+  u32 next_barrier_ = next_buffer_ + kBufferBytes;
+
+ public:
+  static constexpr int kSharedBytes =
+      kBufferBytes + QRing::kBarrierBytes + (2 + kTurnsV) * KRing::kBarrierBytes;
+
+  KRing k{next_buffer_, next_barrier_};
+  VRing v{next_buffer_, next_barrier_};
+  QRing q{next_buffer_, next_barrier_};
+  TurnedRing turned_v{next_buffer_, next_barrier_};
+
+  // Each warp waits for its own share of a product, so each reports for itself.
+  ATTN_DEVICE void init_barriers(int readers_of_q) {
+    q.init_barriers(1, readers_of_q);
+    k.init_barriers(1, kConsumerWarps);
+    v.init_barriers(1, kTurnsV ? kTurningWarps : kConsumerWarps);
+    if constexpr (kTurnsV) turned_v.init_barriers(kTurningWarps, kConsumerWarps);
+    ptx::publish_to_async_proxy();
+  }
+
+  // One thread loads in the order in which consumers need things: K runs one tile ahead of V, and
+  // the first K goes before Q, whose buffer may still hold the last output.
+  ATTN_DEVICE void load(const Params& p, const TensorMaps& maps, const Work& work, Range keys) {
+    const Sequence& sequence = work.sequence;
+    const auto keys_from = [&](int key) {
+      return [&, key](int) {
+        return corner<Config::kLayout, Tile::kKeys>(sequence, sequence.kv, work.kv_head(p), key);
+      };
+    };
+    if (keys.begin < keys.end) k.fill(maps.k, keys_from(keys.begin));
+    q.fill(maps.q, [&](int consumer) {
+      return corner<Config::kLayout, kConsumerRows>(sequence, sequence.q, work.first_head,
+                                                    work.first_row + consumer * kConsumerRows);
+    });
+    ATTN_NO_UNROLL
+    for (int key = keys.begin; key < keys.end; key += Tile::kKeys) {
+      if (key + Tile::kKeys < keys.end) k.fill(maps.k, keys_from(key + Tile::kKeys));
+      v.fill(maps.v, keys_from(key));
+    }
+  }
+
+  // The share of turning warp `index`. Keys end up in the order of `Accumulator::to_operand`, and
+  // of each 16 channels the even ones come first.
+  ATTN_DEVICE void turn_v(Range keys, int index) {
+    constexpr int kKeyBlocks = Tile::kKeys / 16 / kTurningWarps;
+    const BlockReader<VTile, Operand::bytes_by_depth> reader({ptx::dynamic_shared_base()}, 16 * kKeyBlocks * index);
+    ATTN_NO_UNROLL
+    for (int key = keys.begin; key < keys.end; key += Tile::kKeys) {
+      const VTile from = v.acquire();
+      const TurnedTile to = turned_v.claim();
+      ATTN_NO_UNROLL
+      for (int down = 0; down < kKeyBlocks; ++down) {
+        constexpr int kStrips = Config::kVDim / 32;
+        u32 raw[kStrips][4];
+        ATTN_UNROLL
+        for (int strip = 0; strip < kStrips; ++strip) {
+          reader.read(raw[strip], down, strip, place_of(from));
+        }
+        ATTN_UNROLL
+        for (int strip = 0; strip < kStrips; ++strip) {
+          u32 turned[4];
+          ATTN_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            turned[i] = ptx::alternate_bytes(raw[strip][i / 2], raw[strip][2 + i / 2], i % 2);
+          }
+          ptx::store_matrices(
+              to.at(ptx::lane(), kKeyBlocks * index + down) + TurnedTile::step(32 * strip, 0),
+              turned);
+        }
+      }
+      ptx::publish_to_async_proxy();
+      __syncwarp();
+      turned_v.publish(ptx::lane() == 0);
+      v.release(ptx::lane() == 0);
+    }
+  }
+};
+
+// Calls `step(left, right, whether it is not the first)` for each 32 bytes along the sum of Q K^T.
+template <class QTile, class KTile, class Step>
+ATTN_DEVICE void for_each_depth(QTile q, KTile k, Step step) {
+  const auto left = ptx::SharedOperand::at(q.base), right = ptx::SharedOperand::at(k.base);
+  ATTN_UNROLL
+  for (int byte = 0; byte < QTile::kRowBytes; byte += 32) {
+    // Within a panel the swizzle follows from the address, so a step needs no more than a sum.
+    const int panel = byte / QTile::kPanelRowBytes, within = byte % QTile::kPanelRowBytes;
+    step(left + (QTile::step(0, panel) + within), right + (KTile::step(0, panel) + within),
+         byte > 0);
+  }
+}
+
+}  // namespace attn
