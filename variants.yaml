@@ -7,3 +7,12 @@ variants:
     dtype: [f16, bf16]
     head_dim: [64, 128]
     mask: [none, causal]
+  decode: { dtype: bf16, head_dim: 128, mask: causal, layout: paged, split_kv: true }
+  sage:
+    dtype: f16
+    head_dim: 128
+    quant: int8_fp8
+    accum: fp32+fp16
+    otherwise: # tried in order where the above is refused
+      - { accum: fp32+fp32 }
+      - { quant: int8_f16, accum: fp32 }

@@ -1,4 +1,4 @@
-# Every kind of kernel that attn has. The tests and the GPU bundle build this file.
+# The kernels that the tests of the Rust API call. The command's tests cover the combinations.
 version: 1
 archs: [sm_80, sm_89, sm_90a, sm_120]
 
@@ -7,3 +7,31 @@ variants:
     dtype: [f16, bf16]
     head_dim: [64, 128, 256]
     mask: [none, causal, causal_top_left]
+  serving:
+    dtype: f16
+    head_dim: 64
+    mask: window
+    layout: [varlen, paged]
+    softmax: [vanilla, learnable]
+    split_kv: true
+    archs: [sm_89]
+  packed: { dtype: f16, head_dim: 64, mask: window, layout: varlen, archs: [sm_89, sm_90] }
+  decode: { dtype: bf16, head_dim: 128, mask: causal, layout: paged, split_kv: true }
+  latent: { dtype: bf16, head_dim: 576/512, layout: paged, archs: [sm_89] }
+  options:
+    dtype: f16
+    head_dim: 64
+    mask: window
+    softmax: learnable
+    softcap: true
+    alibi: true
+    bias: true
+    dropout: true
+    max_logit: true
+    backward: true
+    archs: [sm_89]
+  training: { dtype: f16, head_dim: [64, 128], mask: window, layout: varlen, backward: true, archs: [sm_89] }
+  sage: { dtype: f16, head_dim: 128, quant: int8_fp8, accum: [fp32+fp16, fp32+fp32], archs: [sm_89] }
+  f16_sums: { dtype: f16, head_dim: 64, accum: [fp16, fp16+fp32], archs: [sm_89] }
+  fp8: { dtype: [e4m3, mxfp8], out_dtype: [f16, bf16, e4m3], head_dim: 128, split_kv: true, archs: [sm_120] }
+  last_resort: { dtype: f16, head_dim: 64, otherwise: [{ family: portable }], archs: [sm_89] }

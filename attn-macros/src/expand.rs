@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use attn_spec::Manifest;
+use attn_spec::{Manifest, Table};
 use proc_macro2::{Span, TokenStream};
 use quote::quote;
 use syn::{Data, DeriveInput, Error, Fields, Ident, Result};
@@ -18,7 +18,7 @@ pub(crate) fn annotation(folder: &str, arguments: TokenStream, item: TokenStream
         Err(error) => return [item, error.into_compile_error()].into_iter().collect(),
     };
     let (name, visibility) = (&parsed.ident, &parsed.vis);
-    let signature = signature(Path::new(folder), arguments, name).unwrap_or_else(|error| {
+    let signature = annotated(Path::new(folder), arguments, name).unwrap_or_else(|error| {
         let error = error.into_compile_error();
         quote!(#error ::attn::__accept_any_call!(#name);)
     });
@@ -78,11 +78,25 @@ fn read_manifest(folder: &Path, span: Span) -> Result<Manifest> {
     )
 }
 
-fn signature(folder: &Path, arguments: TokenStream, name: &Ident) -> Result<TokenStream> {
+/// An array with what `Listed::of` gives for each variant, whatever was built of it.
+pub(crate) fn every_variant(folder: &str, listed: &TokenStream) -> Result<TokenStream> {
+    let (folder, name) = (Path::new(folder), Ident::new("Variant", Span::call_site()));
+    let manifest = read_manifest(folder, name.span())?;
+    let tables =
+        manifest.plan.variants.iter().map(|variant| manifest.plan.table(variant, |_| true));
+    let signatures = (tables.filter(|table| !table.cells.is_empty()))
+        .map(|table| signature(folder, &manifest, &table, &name));
+    Ok(quote!([#({ struct #name; #signatures #listed::of::<#name>() }),*]))
+}
+
+fn annotated(folder: &Path, arguments: TokenStream, name: &Ident) -> Result<TokenStream> {
     let arguments = Arguments::parse(arguments)?;
     let manifest = read_manifest(folder, name.span())?;
     let table = select::table(&manifest.plan, &arguments, name.span())?;
+    Ok(signature(folder, &manifest, &table, name))
+}
 
+fn signature(folder: &Path, manifest: &Manifest, table: &Table, name: &Ident) -> TokenStream {
     let path_of = |file: &str| folder.join(file).display().to_string();
     let (missing_toolkit, images) = match &manifest.missing_toolkit {
         Some(why) => {
@@ -100,9 +114,9 @@ fn signature(folder: &Path, arguments: TokenStream, name: &Ident) -> Result<Toke
             )
         }
     };
-    let (fresh, impls) = typing::of(&table, name);
+    let (fresh, impls) = typing::of(table, name);
     let (manifest_path, table) = (path_of(Manifest::FILE), table.bake());
-    Ok(quote! {
+    quote! {
         const _: () = {
             use ::attn::__private::spec;
             use ::attn::signature;
@@ -121,5 +135,5 @@ fn signature(folder: &Path, arguments: TokenStream, name: &Ident) -> Result<Toke
             }
             #impls
         };
-    })
+    }
 }

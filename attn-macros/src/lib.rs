@@ -11,7 +11,7 @@ use proc_macro::TokenStream;
 use proc_macro2::TokenStream as Tokens;
 use quote::quote;
 use syn::parse::{ParseStream, Parser};
-use syn::{LitStr, parenthesized};
+use syn::{LitStr, Token, parenthesized};
 
 #[allow(missing_docs, reason = "documented where `attn` re-exports it")]
 #[proc_macro_attribute]
@@ -23,12 +23,16 @@ pub fn attention_kernel(arguments: TokenStream, item: TokenStream) -> TokenStrea
     expand::annotation(&folder, arguments, item).into()
 }
 
-/// The same, with the catalogue's folder in front: `"folder" (arguments) item`.
+/// The same, with the catalogue's folder in front: `"folder" (arguments) item`. Or, as
+/// `"folder" * Listed`, an array with `Listed::of` each variant.
 #[doc(hidden)]
 #[proc_macro]
 pub fn expand(input: TokenStream) -> TokenStream {
     let split = |input: ParseStream| {
         let folder: LitStr = input.parse()?;
+        if input.parse::<Option<Token![*]>>()?.is_some() {
+            return expand::every_variant(&folder.value(), &input.parse()?);
+        }
         let arguments;
         parenthesized!(arguments in input);
         Ok(expand::annotation(&folder.value(), arguments.parse()?, input.parse()?))

@@ -98,7 +98,7 @@ fn refused(table: &Table) -> String {
 
 fn not_listed(plan: &Plan, variant: &str, pin: &Pin, pinned: Settings, others: &[Cell]) -> String {
     let (key, value) = (pin.key, pin.value);
-    if let Some(refusals) = plan.would_refuse(pinned) {
+    if let Some(refusals) = plan.would_refuse(variant, pinned) {
         return format!("`{key} = {value}` is refused{}", explain(refusals.iter().collect()));
     }
     let built = values(others.iter().filter(is_built), key);

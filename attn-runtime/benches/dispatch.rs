@@ -1,12 +1,12 @@
-//! The time to build a call's views, validate it, choose its kernel and fill in its parameters.
+//! The time to build a call's views, validate it and choose its kernel.
 
 #![allow(missing_docs, reason = "criterion_group! declares a public function")]
 
 use std::hint::black_box;
 
 use attn_runtime::device::Device;
-use attn_runtime::engine::Selector;
-use attn_runtime::request::{Geometry, Operand, Options, Request};
+use attn_runtime::request::{Array, Geometry, Operand, Options, Request, Role};
+use attn_runtime::selector::Selector;
 use attn_spec::{Dtype, Key, Mask, Plan, Sm, Variant, Variants, Version};
 use criterion::{Criterion, criterion_group, criterion_main};
 
@@ -42,12 +42,13 @@ fn validate_and_select(criterion: &mut Criterion) {
         geometry: Geometry::contiguous(black_box([2, 512, heads, 128]), [0, 1, 2]).unwrap(),
     };
     // This config is the last in the table.
-    let options = Options { mask: Some(Mask::CausalTopLeft), scale: None };
+    let options = Options { mask: Some(Mask::CausalTopLeft), ..Options::default() };
     criterion.bench_function("validate_and_select", |bencher| {
         bencher.iter(|| {
             let (q, k, v, out) = (operand(1, 32), operand(2, 8), operand(3, 8), operand(4, 32));
-            let request = Request { q, k, v, out, lse: Some((5 << 32, 2 * 512 * 32)), options };
-            selector.select(black_box(&request)).unwrap().unwrap()
+            let mut request = Request { options, ..Request::new([q, k, v], out) };
+            request.arrays[Role::Lse] = Some(Array { address: 5 << 32, len: 2 * 512 * 32 });
+            selector.select(black_box(&request)).unwrap()
         });
     });
 }

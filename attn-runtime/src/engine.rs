@@ -11,7 +11,7 @@ use crate::error::require;
 use crate::launcher::{Functions, Launcher, argument};
 use crate::request::{MergeRequest, Request};
 use crate::selector::Selector;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Kernel, Result};
 
 /// A [`Selector`] with every kernel that it can choose loaded, so that no launch loads a module.
 #[derive(Debug)]
@@ -45,6 +45,11 @@ impl Engine {
         let functions = selector.dispatch.choices().map(load).collect::<Result<_>>()?;
         warn_of_fallbacks(table, &selector.dispatch);
         Ok(Self { context: context.clone(), selector, functions })
+    }
+
+    /// The one behind `kernel`.
+    pub fn of<K>(kernel: &Kernel<K>) -> &Arc<Self> {
+        &kernel.engine
     }
 
     /// The context that the kernels are loaded in.

@@ -1,6 +1,7 @@
 use std::fmt::{self, Debug};
 
 use attn_spec::NoKernel;
+use attn_spec::rules::Refusal;
 use attn_spec::text::distinct;
 use cudarc::driver::DriverError;
 
@@ -59,7 +60,7 @@ impl Error {
     /// Out of line, so that the checks that lead here stay small.
     #[cold]
     pub(crate) fn invalid(message: fmt::Arguments) -> Self {
-        Self::new(ErrorKind::InvalidArgument, message.to_string())
+        invalid_argument(message.to_string())
     }
 
     pub(crate) fn driver(doing: &str, status: DriverError) -> Self {
@@ -74,13 +75,23 @@ impl Error {
 
     pub(crate) fn no_kernel(why: &NoKernel) -> Self {
         let kind = if why.not_built { ErrorKind::NotBuilt } else { ErrorKind::Unsupported };
-        let mut error = Self::new(kind, why.to_string());
         let relevant =
             why.rejections.iter().filter(|rejection| rejection.for_device || why.not_built);
-        error.0.rules =
-            distinct(relevant.flat_map(|r| &r.refusals).map(|refusal| refusal.rule.clone()));
-        error
+        Self::new(kind, why.to_string()).with_rules(relevant.flat_map(|r| &r.refusals))
     }
+
+    pub(crate) fn with_rules<'a>(
+        mut self,
+        refusals: impl IntoIterator<Item = &'a Refusal>,
+    ) -> Self {
+        self.0.rules = distinct(refusals.into_iter().map(|refusal| refusal.rule.clone()));
+        self
+    }
+}
+
+/// An error of the kind [`ErrorKind::InvalidArgument`].
+pub fn invalid_argument(message: String) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
 }
 
 impl From<DriverError> for Error {

@@ -13,7 +13,7 @@ use crate::{Call, Element, Merge, Result, Signature, Slice, View};
 ///
 /// Clones share the loaded code, and any thread may call them. Load once for each GPU.
 pub struct Kernel<K> {
-    engine: Arc<Engine>,
+    pub(crate) engine: Arc<Engine>,
     signature: PhantomData<fn() -> K>,
 }
 

@@ -4,6 +4,7 @@
 //! re-exports.
 
 mod call;
+pub mod catalogue;
 pub mod device;
 mod element;
 pub mod engine;
@@ -23,7 +24,7 @@ pub use call::{Backward, Call, Merge, Paged, Varlen};
 pub use cudarc;
 pub use device::context;
 pub use element::Element;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, invalid_argument};
 pub use float8::F8E4M3;
 pub use half::{bf16, f16};
 pub use kernel::Kernel;

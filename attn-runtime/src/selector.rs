@@ -1,8 +1,8 @@
 //! Validating calls and choosing their kernels for one device, without touching the driver.
 
 use attn_spec::rules::{Facts, Quantity};
-use attn_spec::text::{list, quote};
-use attn_spec::{Choice, Config, Dispatch, Kernel, Table};
+use attn_spec::text::{distinct, list, quote};
+use attn_spec::{Choice, Config, Dispatch, Dtype, Kernel, Table};
 
 use crate::device::Device;
 use crate::error::require;
@@ -57,13 +57,18 @@ impl Selector {
     /// nor its outputs matter.
     pub fn workspace_bytes(&self, request: &Request) -> Result<usize> {
         let sizes = request.validate_inputs()?;
-        let needed =
-            |config: &Config| Config { out_dtype: config.out_dtype, ..request.applied_to(config) };
+        let needed = |config: &Config| with_any_output(request, config);
         let bytes = (self.dispatch.choices_among(|config| needed(config) == *config))
             .map(|choice| self.program(request, sizes, &choice.kernel).workspace_bytes())
             .max()
             .ok_or_else(|| self.refusal(needed, |_, _| {}))?;
         Ok(bytes.try_into().unwrap_or(usize::MAX))
+    }
+
+    /// The dtypes that could be written for the inputs of `request`.
+    pub fn out_dtypes(&self, request: &Request) -> Vec<Dtype> {
+        let fitting = self.dispatch.configs().filter(|&c| with_any_output(request, c) == *c);
+        distinct(fitting.map(|config| config.out_dtype))
     }
 
     /// Any kernel that writes such an output can merge two.
@@ -111,4 +116,8 @@ impl Selector {
         );
         Error::new(ErrorKind::NotBuilt, message)
     }
+}
+
+fn with_any_output(request: &Request, config: &Config) -> Config {
+    Config { out_dtype: config.out_dtype, ..request.applied_to(config) }
 }

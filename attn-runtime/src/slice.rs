@@ -1,6 +1,8 @@
 //! Borrowed device memory, from cudarc or from a raw pointer.
 
 use std::fmt::{self, Debug};
+use std::marker::PhantomData;
+use std::ptr::NonNull;
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 
@@ -18,7 +20,10 @@ pub struct Slice<'a, T> {
 /// Device memory that a kernel may write. A mutable reference to a cudarc slice or view converts
 /// into one.
 pub struct SliceMut<'a, T> {
-    source: Source<&'a mut dyn DevicePtrMut<T>>,
+    /// A unique borrow for `'a`. As a reference it would fix `'a`, and a call could then not be given
+    /// buffers that live shorter than its first.
+    source: Source<NonNull<dyn DevicePtrMut<T> + 'a>>,
+    borrow: PhantomData<&'a mut ()>,
     len: usize,
 }
 
@@ -72,7 +77,7 @@ impl<T> SliceMut<'_, T> {
     /// and otherwise unused until the kernel has finished. Ordering against other streams is the
     /// caller's job.
     pub unsafe fn from_raw(address: u64, len: usize) -> Self {
-        Self { source: Source::Raw(address), len }
+        Self { source: Source::Raw(address), borrow: PhantomData, len }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -87,6 +92,9 @@ impl<T> SliceMut<'_, T> {
         match &mut self.source {
             Source::Raw(address) => Ok((Array { address: *address, len: self.len }, None)),
             Source::Tracked(buffer) => {
+                // SAFETY: it came from a unique borrow that `self` still holds, and nothing is stored
+                // through it that could outlive a shortened lifetime.
+                let buffer = unsafe { buffer.as_mut() };
                 same_context(name, buffer.stream(), stream)?;
                 let (address, guard) = buffer.device_ptr_mut(stream);
                 Ok((Array { address, len: self.len }, Some(guard)))
@@ -114,7 +122,11 @@ impl<'a, T, B: DevicePtr<T>> From<&'a B> for Slice<'a, T> {
 
 impl<'a, T, B: DevicePtrMut<T>> From<&'a mut B> for SliceMut<'a, T> {
     fn from(buffer: &'a mut B) -> Self {
-        Self { len: buffer.len(), source: Source::Tracked(buffer) }
+        Self {
+            len: buffer.len(),
+            source: Source::Tracked(NonNull::from(buffer)),
+            borrow: PhantomData,
+        }
     }
 }
 

@@ -62,9 +62,11 @@ impl Simulation {
             format!("{DLL_PREFIX}cuda{DLL_SUFFIX}")
         });
         fs::write(&library, STAND_IN)?;
-        // One file under both names, so that a process never loads two drivers.
+        // One file under every name, so that a process never loads two drivers.
         #[cfg(unix)]
-        std::os::unix::fs::symlink(&library, folder.path().join("libcuda.so.1"))?;
+        for name in ["libcuda.so.1", "libcublas.so.12", "libcublas.so.13", "libcurand.so.10"] {
+            std::os::unix::fs::symlink(&library, folder.path().join(name))?;
+        }
         let simulation = Self { machine, folder };
         fs::write(simulation.records(), "")?;
         Ok(simulation)

@@ -1,10 +1,10 @@
 //! Limits, strides and bad arguments.
 
 use attn::cudarc::driver::DevicePtr;
-use attn::{Dtype, Error, ErrorKind, Mask, Slice, SliceMut, View, ViewMut, f16};
+use attn::{ErrorKind, Mask, Slice, SliceMut, View, ViewMut, f16};
 use attn_runtime::reference::Tensor;
 
-use crate::harness::{Rig, Storage, gaussian, on, on_each_gpu, ramp, rows};
+use crate::harness::{Rig, Storage, assert_refused, check, gaussian, on, on_each_gpu, ramp, rows};
 
 #[test]
 fn no_grid_axis_caps_the_batch_at_65535() {
@@ -121,14 +121,8 @@ fn more_heads_than_the_l2_cache_holds_are_all_scheduled() {
     // Half of an A10's 6 MiB holds two of these KV heads, so the last section is a short one.
     on("a10", |rig| {
         let problem = gaussian::<f16>([1, 2, 4100, 6, 3, 64], Mask::Causal, 7);
-        problem.check(Dtype::F16, &rig.solve(&problem)).unwrap();
+        check::<f16>(&problem, &rig.solve(&problem)).unwrap();
     });
-}
-
-#[track_caller]
-fn assert_refused<T>(result: Result<T, Error>, kind: ErrorKind, words: &str) {
-    let error = result.err().expect("this should be refused");
-    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
 }
 
 #[test]
@@ -212,8 +206,8 @@ fn bad_arguments_are_refused_before_any_launch_and_the_next_call_works() {
                 .call(x, x, x)
                 .mask(Mask::Window)
                 .launch(&rig.stream, ViewMut::bshd(&mut out, shape).unwrap()),
-            NotBuilt,
-            "mask: window",
+            InvalidArgument,
+            "a window's sizes go with",
         );
         let mut short = rig.stream.alloc_zeros::<f32>(7).unwrap();
         assert_refused(

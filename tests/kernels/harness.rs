@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use attn::cudarc::driver::{CudaSlice, CudaStream, DeviceRepr, ValidAsZeroBits};
 use attn::signature::{Reads, Writes};
-use attn::{Element, Kernel, Mask, View, ViewMut, attention_kernel, bf16, f16};
+use attn::{Element, Error, ErrorKind, Kernel, Mask, View, ViewMut, attention_kernel, bf16, f16};
 use attn_runtime::reference::{Problem, Solution, Tensor, round_to};
 use attn_sim::Machine;
 use attn_sim::testing::Outcome;
+use attn_spec::Config;
 
 #[attention_kernel(variant = "every")]
 pub(crate) struct Every;
@@ -112,11 +113,11 @@ impl Rig {
             .collect();
         let mut lse = self.download(&lse);
         assert!(stored.iter().chain(&lse.pop()).all(|value| value.is_nan()), "padding was written");
-        Solution { out, lse }
+        Solution { out, lse, ..Solution::default() }
     }
 
     pub(crate) fn download<T: DeviceRepr + Into<f64>>(&self, buffer: &CudaSlice<T>) -> Vec<f64> {
-        self.stream.clone_dtoh(buffer).unwrap().into_iter().map(Into::into).collect()
+        download(&self.stream, buffer)
     }
 }
 
@@ -132,7 +133,7 @@ pub(crate) fn on_each_gpu(body: impl Fn(Rig)) {
 pub(crate) fn ramp(q_len: usize, kv_len: usize, head_dim: usize, mask: Mask) -> Problem {
     let zeros = |len| Tensor::from_fn([1, len, 1, head_dim], |_| 0.0);
     let v = Tensor::from_fn([1, kv_len, 1, head_dim], |[_, key, ..]| key as f64 + 1.0);
-    Problem { q: zeros(q_len), k: zeros(kv_len), v, mask, scale: None }
+    Problem::new([zeros(q_len), zeros(kv_len), v], mask)
 }
 
 /// Gaussian values that `T` holds exactly. `shape` is batch, queries, keys, heads, KV heads and head dim.
@@ -144,13 +145,7 @@ pub(crate) fn gaussian<T: Half>(shape: [usize; 6], mask: Mask, seed: u64) -> Pro
             round_to(T::DTYPE, attn_runtime::reference::gaussian(|| random.f64()))
         })
     };
-    Problem {
-        q: draw(q_len, heads),
-        k: draw(kv_len, kv_heads),
-        v: draw(kv_len, kv_heads),
-        mask,
-        scale: None,
-    }
+    Problem::new([draw(q_len, heads), draw(kv_len, kv_heads), draw(kv_len, kv_heads)], mask)
 }
 
 /// The one value of each output row, which must be the same across the head dim.
@@ -159,4 +154,22 @@ pub(crate) fn rows(out: &[f64], head_dim: usize) -> Vec<f64> {
         .inspect(|row| assert!(row.iter().all(|value| *value == row[0]), "{row:?}"))
         .map(|row| row[0])
         .collect()
+}
+
+pub(crate) fn download<T: DeviceRepr + Into<f64>>(
+    stream: &Arc<CudaStream>,
+    buffer: &CudaSlice<T>,
+) -> Vec<f64> {
+    stream.clone_dtoh(buffer).unwrap().into_iter().map(Into::into).collect()
+}
+
+/// Holds `got` to the bounds of a tensor-core kernel in `T`.
+pub(crate) fn check<T: Half>(problem: &Problem, got: &Solution) -> Result<f64, String> {
+    problem.check(&Config::new(T::DTYPE, (problem.q.shape[3] as u32).into()), got)
+}
+
+#[track_caller]
+pub(crate) fn assert_refused<T>(result: Result<T, Error>, kind: ErrorKind, words: &str) {
+    let error = result.err().expect("this should be refused");
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
 }

@@ -1,9 +1,9 @@
 //! What is particular to the wgmma family: its resident blocks, and the limits of TMA.
 
-use attn::{Dtype, Mask, View, ViewMut, f16};
+use attn::{Mask, View, ViewMut, f16};
 use attn_sim::Machine;
 
-use crate::harness::{Rig, gaussian, on};
+use crate::harness::{Rig, check, gaussian, on};
 
 #[test]
 fn blocks_that_take_several_tiles_keep_their_rings_in_step() {
@@ -11,7 +11,7 @@ fn blocks_that_take_several_tiles_keep_their_rings_in_step() {
     for (dim, seed) in [(64, 1), (256, 2)] {
         Machine { seed: Some(seed), ..Machine::with("h100") }.run_test(|| {
             let problem = gaussian::<f16>([2, 130, 2, 35, 5, dim], Mask::Causal, seed);
-            problem.check(Dtype::F16, &Rig::new(0).solve(&problem)).unwrap();
+            check::<f16>(&problem, &Rig::new(0).solve(&problem)).unwrap();
         });
     }
 }

@@ -1,12 +1,12 @@
 //! Random shapes, strides and masks against the f64 reference.
 
-use attn::{Dtype, Mask, bf16, f16};
+use attn::{Mask, bf16, f16};
 use attn_sim::Machine;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::harness::{Rig, Storage, gaussian};
+use crate::harness::{Rig, Storage, check, gaussian};
 
 /// Any length, with extra weight on both sides of tile boundaries.
 fn length() -> impl Strategy<Value = usize> {
@@ -64,8 +64,8 @@ fn agrees_with_the_reference(rig: &Rig, seed: u64) {
             };
             problem.scale = scale;
             let verdict = match is_bf16 {
-                true => problem.check(Dtype::Bf16, &rig.solve_stored::<bf16>(&problem, storage)),
-                false => problem.check(Dtype::F16, &rig.solve_stored::<f16>(&problem, storage)),
+                true => check::<bf16>(&problem, &rig.solve_stored::<bf16>(&problem, storage)),
+                false => check::<f16>(&problem, &rig.solve_stored::<f16>(&problem, storage)),
             };
             verdict.map(drop).map_err(TestCaseError::fail)
         },
@@ -87,10 +87,9 @@ fn random_problems_agree_with_the_reference_on_wgmma_in_several_warp_orders() {
         let outcome = Machine { seed: Some(seed), ..Machine::with("h100") }
             .run_test(|| agrees_with_the_reference(&Rig::new(0), seed));
         outcome.inspect(|outcome| {
-            assert!(
-                outcome.stats.total.count("wgmma.mma") > 0
-                    && outcome.stats.total.count("mma.") == 0
-            )
+            // The few calls that decode go to the mma family.
+            let on_wgmma = outcome.stats.kernels.iter().filter(|(name, _)| name.contains("wgmma"));
+            assert!(on_wgmma.map(|(_, kernel)| kernel.launches).sum::<u64>() >= 18)
         });
     }
 }

@@ -7,6 +7,7 @@ variants:
   sage: { dtype: f16, head_dim: 128, quant: int8_fp8, accum: fp32+fp16, archs: sm_89 }
   hopper: { dtype: f16, head_dim: 128, family: wgmma }
   blackwell: { dtype: f16, head_dim: 128, archs: sm_120 }
+  gemma: { dtype: f16, head_dim: 256, mask: window, softcap: true, layout: paged }
   precisions: { dtype: f16, head_dim: 128, accum: [fp32, fp16] }
 
 guards:

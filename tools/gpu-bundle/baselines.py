@@ -3,6 +3,7 @@
 
 Usage: baselines.py FILE. The file is rewritten. Shapes, layout, data and method are those of
 `attn bench`: contiguous [batch, seq, heads, dim], Gaussian values, the median of five samples.
+An 8-bit kernel is held against bf16.
 """
 
 from __future__ import annotations
@@ -34,17 +35,27 @@ def seconds_per_call(call: Callable[[], object], calls: int) -> float:
 
 
 @functools.cache
-def milliseconds(backend: str, dtype: str, shape: tuple[int, ...], causal: bool) -> float | None:
-    """The time of one call, or None if the back end does not take it."""
-    q, k, v = (
-        torch.randn(shape, dtype=DTYPES[dtype], device="cuda").transpose(1, 2) for _ in range(3)
+def milliseconds(
+    backend: str, dtype: str, shape: tuple[int, ...], causal: bool, backward: bool
+) -> float | None:
+    """The time of one pass, or None if the back end does not take it."""
+    q, k, v, d_out = (
+        torch.randn(shape, dtype=DTYPES[dtype], device="cuda").transpose(1, 2) for _ in range(4)
     )
+    inputs = [tensor.requires_grad_(backward) for tensor in (q, k, v)]
 
-    def call() -> object:
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+    def forward() -> torch.Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=causal)
 
     try:
-        with torch.inference_mode(), sdpa_kernel(BACKENDS[backend]):
+        with sdpa_kernel(BACKENDS[backend]):
+            out = forward()
+
+            def call() -> object:
+                if backward:
+                    return torch.autograd.grad(out, inputs, d_out, retain_graph=True)
+                return forward()
+
             call()
             calls = min(max(math.ceil(SAMPLE_SECONDS / seconds_per_call(call, 3)), 2), 2000)
             return 1e3 * statistics.median(seconds_per_call(call, calls) for _ in range(5))
@@ -58,10 +69,15 @@ def main() -> None:
     document = json.loads(path.read_text(encoding="utf-8"))
     document["baseline"] = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     for result in document["results"]:
+        # Decoding is held against a copy, and PyTorch has no pages.
+        if result["layout"] != "dense" or result["pass"] == "decode":
+            continue
+        dtype = result["dtype"] if result["dtype"] in DTYPES else "bf16"
         shape = tuple(result[key] for key in ("batch", "length", "heads", "head_dim"))
         for backend in BACKENDS:
             # With as many queries as keys, the two causal masks are the same.
-            timing = milliseconds(backend, result["dtype"], shape, result["mask"] != "none")
+            causal, backward = result["mask"] != "none", result["pass"] == "backward"
+            timing = milliseconds(backend, dtype, shape, causal, backward)
             result[f"{backend}_milliseconds"] = timing
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(document, indent=2), encoding="utf-8")

@@ -20,12 +20,15 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 ATTN = str(HERE / "attn")
+# Each case lists the GPUs that it is for.
+LIKE = {"80": "a100", "86": "a100", "87": "a100", "89": "l4", "90": "h100", "100": "h100"}
 Json = dict[str, Any]
 
 
@@ -88,13 +91,21 @@ def find_sanitizer(doctor: str) -> str | None:
     return beside or shutil.which("compute-sanitizer")
 
 
-def check(session: Session) -> None:
+def check(session: Session, like: str | None) -> None:
+    """`like` is the GPU among those of the cases that has this one's instructions."""
     python = sys.executable
     session.run("PTX corpus", [python, "ptx-corpus/run.py", "ptx-corpus"], 60)
-    # selftest goes first, since it compiles every kernel in parallel and the cases then reuse them.
-    session.run("selftest", [ATTN, "selftest"], 150)
-    cases = [python, "cases/check.py", "--attn", ATTN, "--hardware", "--timeout", "60", "cases"]
-    session.run("recorded cases", cases, 120)
+    session.run("selftest", [ATTN, "selftest"], 120)
+    # Each case compiles a kernel of its own, so the groups run side by side.
+    cases = [python, "cases/check.py", "--attn", ATTN, "--hardware", "--timeout", "60"]
+    groups = sorted(folder.name for folder in (HERE / "cases").iterdir() if folder.is_dir())
+    gpu = ["--gpu", like] if like else []
+
+    def run_group(group: str) -> Step:
+        return session.run(f"recorded {group} cases", [*cases, *gpu, f"cases/{group}"], 120)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(run_group, groups))
 
 
 def sanitize(session: Session, sanitizer: str | None, reserve: float) -> None:
@@ -123,11 +134,14 @@ def measure(session: Session, simulated: bool) -> list[Json]:
     """Our timings, each with PyTorch's for the same shape where there is one."""
     sweep = ["--variants", "sweep.yaml", "--sweep"]
     session.run("selftest of the tile choices", [ATTN, "selftest", "--quick", *sweep], 90)
-    ours = bench(session, "bench", [], simulated) + bench(session, "tile sweep", sweep, simulated)
+    timed = ["--variants", "bench.yaml", "--svg", str(session.out / "bench.svg")]
+    ours = bench(session, "bench", timed, simulated) + bench(
+        session, "tile sweep", sweep, simulated
+    )
     if not ours:
         return []
     timings = session.out / "bench.json"
-    distinct = {(result["kernel"], result["length"]): result for result in ours}
+    distinct = {(result["kernel"], result["pass"], result["length"]): result for result in ours}
     results = [distinct[key] for key in sorted(distinct)]
     timings.write_text(json.dumps({"results": results}, indent=2), encoding="utf-8")
     if importlib.util.find_spec("torch") is None:
@@ -143,13 +157,18 @@ def speed_table(results: list[Json]) -> list[str]:
         theirs = result.get(f"{backend}_milliseconds")
         return f"{theirs / result['milliseconds']:.2f}x" if theirs else "-"
 
+    def of_copy(result: Json) -> str:
+        share = result["share_of_copy"]
+        return "-" if share is None else f"{share:.0%}"
+
     rows = [
-        f"| {r['kernel']} | {r['batch']} | {r['length']} | {r['heads']} | {r['tflops']:.0f} "
-        f"| {against(r, 'flash')} | {against(r, 'cudnn')} |"
+        f"| {r['kernel']} | {r['pass']} | {r['batch']} | {r['length']} | {r['heads']} "
+        f"| {r['tflops']:.0f} | {against(r, 'flash')} | {against(r, 'cudnn')} | {of_copy(r)} |"
         for r in results
     ]
-    titles = "| Kernel | Batch | Length | Heads | TFLOP/s | Against flash | Against cuDNN |"
-    return [titles, "| --- " * 7 + "|", *rows] if rows else ["No speed was measured."]
+    titles = "Kernel | Pass | Batch | Length | Heads | TFLOP/s | Against flash | Against cuDNN"
+    head = [f"| {titles} | Of copy bandwidth |", "| --- " * 9 + "|"]
+    return [*head, *rows] if rows else ["No speed was measured."]
 
 
 def write_report(session: Session, doctor: str, simulated: bool, results: list[Json]) -> Path:
@@ -168,7 +187,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, default=HERE / "report", help="the report's folder")
-    parser.add_argument("--seconds", type=float, default=470, help="the limit for the whole run")
+    parser.add_argument("--seconds", type=float, default=570, help="the limit for the whole run")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     session = Session(arguments.out.resolve(), arguments.seconds)
@@ -178,7 +197,8 @@ def main() -> int:
     if not re.search(r"^ok +GPU 0", doctor, re.MULTILINE):
         print(f"{doctor}error: there is no GPU to run on", file=sys.stderr)
         return 1
-    check(session)
+    number = re.search(r"^ok +GPU 0.*?sm_(\d+)", doctor, re.MULTILINE)
+    check(session, LIKE.get(number[1]) if number else None)
     sanitize(session, None if simulated else find_sanitizer(doctor), reserve=200)
     results = measure(session, simulated)
     print(f"wrote {write_report(session, doctor, simulated, results)}")

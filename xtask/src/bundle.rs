@@ -22,10 +22,7 @@ pub(crate) fn make(folder: &Path) -> Result<()> {
     }
 
     let program = format!("attn{EXE_SUFFIX}");
-    let mut contents = vec![
-        (target().join("release").join(&program), folder.join(&program)),
-        (root().join("tests/variants.yaml"), folder.join("variants.yaml")),
-    ];
+    let mut contents = vec![(target().join("release").join(&program), folder.join(&program))];
     for source in ["tools/gpu-bundle", "tests/data"].map(|source| root().join(source)) {
         for file in files(&source, "*")?
             .into_iter()

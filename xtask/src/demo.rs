@@ -28,6 +28,8 @@ pub(crate) fn demo() -> Result<()> {
     run(attn("build --out").arg(target().join("demo")))?;
     heading("The verdict for each kernel and architecture");
     run(&mut attn("plan"))?;
+    heading("CUDA 12.4 lacks an instruction of `sage`, which falls back: attn plan --toolkit 12.4");
+    run(&mut attn("plan --toolkit 12.4 --archs 8.0;8.9;9.0a"))?;
 
     heading("Building a downstream crate that uses #[attention_kernel]");
     let (variants, toolkit) =

@@ -84,6 +84,17 @@ fn architectures() -> String {
     )
 }
 
+/// The key that a value cannot do without.
+fn companions(key: Key, value: &str) -> &'static str {
+    match (key, value) {
+        (Key::Dtype, "f32") | (Key::HeadDim, "50" | "320") => "family=portable",
+        (Key::Dtype, "e4m3" | "mxfp8") => "out_dtype=bf16",
+        (Key::OutDtype, _) => "dtype=e4m3",
+        (Key::Accum, "fp32+fp32" | "fp32+fp16") => "quant=int8_fp8",
+        _ => "",
+    }
+}
+
 /// Where each value is built, found by planning it.
 fn support() -> Result<String> {
     let every_arch = list(Architecture::ALL.iter().map(|row| row.sm)).parse()?;
@@ -117,7 +128,7 @@ fn support() -> Result<String> {
         let values: Vec<String> = match key {
             Key::Dtype => all!(attn_spec::Dtype),
             Key::OutDtype | Key::KvDtype => names(&[&"e4m3"]),
-            Key::HeadDim => names(&[&64, &80, &128, &256, &"192/128"]),
+            Key::HeadDim => names(&[&64, &72, &128, &256, &512, &"192/128", &"576/512", &50, &320]),
             Key::Quant => all!(attn_spec::Quant),
             Key::Accum => all!(attn_spec::Accum),
             Key::Mask => all!(attn_spec::Mask),
@@ -128,14 +139,15 @@ fn support() -> Result<String> {
         };
         let places = values
             .iter()
-            .map(|value| built_on(&format!("{key}={value}")))
+            .map(|value| built_on(&format!("{key}={value} {}", companions(key, value))))
             .collect::<Result<Vec<_>>>()?;
         for place in distinct(&places) {
-            let same = values
-                .iter()
-                .zip(&places)
-                .filter(|(_, other)| *other == place)
-                .map(|(value, _)| format!("`{value}`"));
+            let same = values.iter().zip(&places).filter(|(_, other)| *other == place).map(
+                |(value, _)| match companions(key, value) {
+                    "" => format!("`{value}`"),
+                    others => format!("`{value}` (with `{}`)", others.replace('=', ": ")),
+                },
+            );
             rows.push(vec![
                 format!("`{key}`"),
                 list(same),

@@ -110,7 +110,7 @@ fn about_variant(plan: &Plan, variant: &str, gpu: Gpu, facts: Facts) -> (String,
         distinct(plan.rows().filter(|row| row[0].variant == variant).map(|row| row[0].config));
     let configs = narrow(&listed, facts.settings);
     if configs.is_empty() {
-        let why = match plan.would_refuse(facts.settings) {
+        let why = match plan.would_refuse(variant, facts.settings) {
             Some(refusals) => format!("a rule would refuse it: {}", Refusal::join(&refusals)),
             None => "remedy: add it to the variant".into(),
         };

@@ -1,92 +1,17 @@
 //! Static budgets for the main loops. They are necessary for speed, and do not measure it.
 
-use std::path::Path;
-use std::process::Command;
-
 use attn_build::catalogue::Catalogue;
-use attn_spec::{Architecture, Family, Kernel, Resources};
-use serde_json::Value;
+use attn_spec::{Accum, Architecture, Entry, Kernel, Resources};
 
+use crate::main_loop::MainLoop;
 use crate::support::{Finish, Scratch};
+
+const PLAIN: &str =
+    "dtype: [f16, bf16], head_dim: [64, 128, 256], mask: [none, causal, causal_top_left]";
 
 /// For each head dim, and for each MMA: instructions on the usual path, in the whole loop, and `ldmatrix`.
 const BUDGETS: [(u32, [f64; 3]); 3] =
     [(64, [4.2, 5.1, 0.40]), (128, [3.1, 4.4, 0.40]), (256, [2.65, 3.85, 0.65])];
-
-/// A kernel's loop over interior tiles, which is the leanest that holds tensor work.
-struct MainLoop {
-    counts: Value,
-    /// The opcodes from its top to its backward branch.
-    opcodes: Vec<String>,
-}
-
-impl MainLoop {
-    fn of(cubin: &Path) -> Self {
-        let path = xtask::tools::path_with_disassemblers().unwrap();
-        let mut python = xtask::tools::python().unwrap();
-        let report = python
-            .arg(xtask::root().join("tools/sass_loop.py"))
-            .arg(cubin)
-            .arg("--json")
-            .env("PATH", &path)
-            .exits(0)
-            .json();
-        let counts = report[0]["loops"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .min_by_key(|counts| counts["hot"].as_u64())
-            .unwrap()
-            .clone();
-        let listing =
-            Command::new("cuobjdump").arg("-sass").arg(cubin).env("PATH", &path).exits(0).out;
-        let opcode = |line: &str| {
-            Some(
-                line.trim()
-                    .strip_prefix("/*")?
-                    .split_once("*/")?
-                    .1
-                    .split_whitespace()
-                    .find(|word| !word.starts_with('@'))?
-                    .to_owned(),
-            )
-        };
-        let [start, total] = ["start", "total"].map(|name| counts[name].as_u64().unwrap() as usize);
-        Self {
-            opcodes: listing.lines().filter_map(opcode).skip(start / 16).take(total).collect(),
-            counts,
-        }
-    }
-
-    fn figures(&self) -> [f64; 3] {
-        ["hot_per_mma_eq", "net_per_mma_eq", "ldsm_per_mma"]
-            .map(|figure| self.counts[figure].as_f64().unwrap())
-    }
-
-    fn on_usual_path(&self, prefix: &str) -> u64 {
-        let mnemonics = self.counts["hot_mnemonics"].as_object().unwrap();
-        mnemonics
-            .iter()
-            .filter(|(name, _)| name.starts_with(prefix))
-            .filter_map(|(_, count)| count.as_u64())
-            .sum()
-    }
-
-    /// For each commit of async copies, the MMAs before the next wait.
-    fn overlaps(&self) -> Vec<usize> {
-        let after = |commit: usize| {
-            self.opcodes
-                .iter()
-                .cycle()
-                .skip(commit)
-                .take(self.opcodes.len())
-                .take_while(|op| !op.starts_with("DEPBAR"))
-        };
-        let commits =
-            (0..self.opcodes.len()).filter(|&index| self.opcodes[index].starts_with("LDGDEPBAR"));
-        commits.map(|commit| after(commit).filter(|op| op.starts_with("HMMA")).count()).collect()
-    }
-}
 
 fn resident_warps(kernel: &Kernel, used: Resources) -> u32 {
     // Each resident block also takes 1 KiB of shared memory for the system.
@@ -96,47 +21,53 @@ fn resident_warps(kernel: &Kernel, used: Resources) -> u32 {
     blocks * kernel.tile.threads / 32
 }
 
-/// Every kernel of `family` for these architectures, under the pinned toolkit. No spills, and no warning
-/// from ptxas, are asked of all.
-fn kernels(family: Family, archs: &str) -> Vec<(Kernel, Resources, MainLoop)> {
-    let scratch =
-        Scratch::new(&std::fs::read_to_string(xtask::root().join("tests/variants.yaml")).unwrap());
+/// The main loop of each entry point in `entries` that the variants have for `archs`, under the pinned
+/// toolkit. No spill in that loop, and no warning from ptxas, are asked of all.
+fn loops(variants: &[&str], archs: &str, entries: &[Entry]) -> Vec<(Kernel, Resources, MainLoop)> {
+    let lines: String = variants
+        .iter()
+        .enumerate()
+        .map(|(index, keys)| format!("  v{index}: {{ {keys} }}\n"))
+        .collect();
+    let scratch = Scratch::new(&format!("version: 1\nvariants:\n{lines}"));
     let done = scratch
         .attn(&format!("build --archs {archs} --out out"))
         .env("NVCC", xtask::tools::pinned_toolkit().unwrap().nvcc)
         .exits(0);
     assert!(!done.err.contains("warning"), "{}", done.err);
     let manifest = Catalogue::open(&scratch.path("out")).unwrap().manifest;
-    let measure = |kernel: Kernel| {
-        let name = kernel.name();
-        let (used, main) = (
-            manifest.artifacts[&name].resources,
-            MainLoop::of(&scratch.path(&format!("out/{name}.cubin"))),
+    let mut found = Vec::new();
+    for kernel in manifest.plan.kernels() {
+        let (cubin, used) = (
+            scratch.path(&format!("out/{}.cubin", kernel.name())),
+            manifest.artifacts[&kernel.name()].resources,
         );
-        println!(
-            "{name}: hot, net and ldmatrix {:?}, {} registers",
-            main.figures(),
-            used.registers
-        );
-        assert_eq!(
-            (used.spilled_bytes, main.counts["counts"]["local"].as_u64()),
-            (0, Some(0)),
-            "{name}"
-        );
-        (kernel, used, main)
-    };
-    manifest
-        .plan
-        .kernels()
-        .into_iter()
-        .filter(|kernel| kernel.config.family == family)
-        .map(measure)
-        .collect()
+        for name in kernel
+            .entries()
+            .filter(|entry| entries.contains(entry))
+            .map(|entry| kernel.name_of(entry))
+        {
+            let main = MainLoop::of(&cubin, &name);
+            println!("{name}: hot, net and ldmatrix {:?}, {used:?}", main.figures());
+            assert_eq!(main.spills(), 0, "{name}");
+            found.push((kernel, used, main));
+        }
+    }
+    found
+}
+
+/// The plain forward kernels of a family, which spill nowhere.
+fn kernels(family: &str, archs: &str) -> Vec<(Kernel, Resources, MainLoop)> {
+    let found = loops(&[&format!("{PLAIN}, family: {family}")], archs, &[Entry::Forward]);
+    found
+        .iter()
+        .for_each(|(kernel, used, _)| assert_eq!(used.spilled_bytes, 0, "{}", kernel.name()));
+    found
 }
 
 #[test]
 fn the_mma_kernels_meet_every_budget_and_guard() {
-    let kernels = kernels(Family::Mma, "8.0;8.9;12.0");
+    let kernels = kernels("mma", "8.0;8.9;12.0");
     assert_eq!(kernels.len(), 54);
     for (kernel, used, main) in kernels {
         let (name, tile, dim) = (kernel.name(), kernel.tile, kernel.config.head_dim.qk);
@@ -166,7 +97,7 @@ fn the_mma_kernels_meet_every_budget_and_guard() {
 
 #[test]
 fn the_wgmma_kernels_are_lean_full_width_and_overlap_their_softmax() {
-    let kernels = kernels(Family::Wgmma, "9.0a");
+    let kernels = kernels("wgmma", "9.0a");
     assert_eq!(kernels.len(), 18);
     for (kernel, used, main) in kernels {
         let (name, keys, dim) =
@@ -196,4 +127,100 @@ fn the_wgmma_kernels_are_lean_full_width_and_overlap_their_softmax() {
             count(parts[1], "MUFU.EX2")
         );
     }
+}
+
+#[test]
+fn uneven_lengths_and_options_that_act_outside_the_loop_cost_it_nothing() {
+    let base = "dtype: bf16, head_dim: 128, mask: causal";
+    let variants = ["layout: dense", "layout: varlen", "softmax: learnable", "split_kv: true"]
+        .map(|keys| format!("{base}, {keys}"));
+    let found = loops(&variants.each_ref().map(String::as_str), "8.9", &[Entry::Forward]);
+    let hots: Vec<f64> = found.iter().map(|(.., main)| main.figures()[0]).collect();
+    assert!(hots.len() == 4 && hots.iter().all(|hot| (hot - hots[0]).abs() < 0.05), "{hots:?}");
+}
+
+#[test]
+fn no_option_makes_a_main_loop_spill() {
+    let light = "mask: window, softcap: true, max_logit: true, softmax: learnable";
+    let variants = [
+        format!("dtype: bf16, head_dim: [64, 128, 192, 256], layout: [varlen, paged], split_kv: true, {light}"),
+        format!("dtype: f16, head_dim: [128, 256], layout: paged, alibi: true, bias: true, split_kv: true, {light}"),
+        "dtype: bf16, kv_dtype: e4m3, head_dim: [128, 256], mask: causal, layout: paged, split_kv: true".into(),
+    ];
+    assert_eq!(
+        loops(&variants.each_ref().map(String::as_str), "8.9", &[Entry::Forward, Entry::Decode])
+            .len(),
+        24
+    );
+    let on_hopper = format!(
+        "dtype: bf16, head_dim: [64, 128, 192/128, 256], layout: varlen, family: wgmma, {light}"
+    );
+    assert_eq!(loops(&[&on_hopper], "9.0a", &[Entry::Forward]).len(), 4);
+}
+
+#[test]
+fn the_int8_loops_are_as_lean_as_sage_attentions_and_sum_as_they_are_asked_to() {
+    let variant = "dtype: f16, head_dim: 128, mask: [none, causal], layout: [dense, varlen], quant: int8_fp8, accum: [fp32+fp16, fp32+fp32]";
+    let found = loops(&[variant], "8.9", &[Entry::Forward]);
+    assert_eq!(found.len(), 8);
+    for (kernel, used, main) in found {
+        let (budget, product) = match kernel.config.accum {
+            Accum::Fp32Fp16 => (3.45, "QMMA.16832.F16"),
+            _ => (2.95, "QMMA.16832.F32"),
+        };
+        assert!(
+            main.figures()[0] <= budget && resident_warps(&kernel, used) >= 8,
+            "{}",
+            kernel.name()
+        );
+        assert_eq!(
+            [product, "IMMA", "MUFU.EX2", "LDGSTS"].map(|prefix| main.on_usual_path(prefix)),
+            [64, 64, 64, 8]
+        );
+    }
+}
+
+#[test]
+fn fp8_runs_on_each_architectures_own_instruction() {
+    for (keys, arch, product, budget) in [
+        ("dtype: e4m3, out_dtype: bf16", "8.9", "QMMA.16832.F32", 2.95),
+        ("dtype: mxfp8, out_dtype: bf16", "12.0", "QMMA.SF", 4.6),
+        ("dtype: e4m3, out_dtype: bf16, family: wgmma", "9.0a", "QGMMA", 1.8),
+        ("dtype: f16, quant: int8_fp8, accum: fp32+fp32, family: wgmma", "9.0a", "IGMMA", 2.1),
+    ] {
+        let [(_, _, main)] =
+            &loops(&[&format!("{keys}, head_dim: 128")], arch, &[Entry::Forward])[..]
+        else {
+            panic!()
+        };
+        assert!(
+            main.on_usual_path(product) > 0
+                && main.on_usual_path("HMMA") == 0
+                && main.figures()[0] <= budget,
+            "{keys}"
+        );
+    }
+}
+
+#[test]
+fn the_backward_loops_keep_to_their_figures() {
+    let variant = "dtype: bf16, head_dim: [64, 128], mask: [none, causal], backward: true";
+    for (entry, budgets) in [(Entry::DQ, [3.6, 2.9]), (Entry::DKv, [3.5, 2.8])] {
+        let found = loops(&[variant], "8.0;8.9;12.0", &[entry]);
+        assert_eq!(found.len(), 12);
+        for (kernel, _, main) in found {
+            let tile = kernel.tile_of(entry).unwrap();
+            assert!(
+                main.figures()[0] <= budgets[kernel.config.head_dim.qk as usize / 128],
+                "{}",
+                kernel.name_of(entry)
+            );
+            assert_eq!(
+                main.on_usual_path("MUFU.EX2"),
+                u64::from(tile.rows * tile.keys / tile.threads)
+            );
+        }
+    }
+    let every = "dtype: f16, head_dim: [64, 96, 128], mask: window, layout: varlen, softcap: true, alibi: true, bias: true, dropout: true, backward: true";
+    assert_eq!(loops(&[every], "8.9", &[Entry::Forward, Entry::DQ, Entry::DKv]).len(), 9);
 }

@@ -48,7 +48,7 @@ fn it_says_why_hopper_takes_the_mma_kernel() {
             .exits(0)
     };
     explain("").prints("runs attn_wgmma_").prints("[tma-overlapping-rows]");
-    explain(" min_stride=0").prints("runs attn_mma_").prints("a TMA tensor map cannot express");
+    explain(" row_overlap=128").prints("runs attn_mma_").prints("a TMA tensor map cannot express");
     explain(" max_stride_bytes=1099511627776").prints("runs attn_mma_").prints("below 2^40");
 }
 

@@ -6,6 +6,9 @@ mod budgets;
 mod build;
 mod doctor;
 mod explain;
+mod main_loop;
+mod modes;
+mod pairs;
 mod plan;
 mod run;
 #[path = "../support/mod.rs"]

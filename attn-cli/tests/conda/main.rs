@@ -5,13 +5,17 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+use std::path::PathBuf;
+
 use support::{ATTN, Finish, ONE, Scratch, check_cases};
+
+fn cuda_12_4() -> PathBuf {
+    xtask::tools::conda("cuda-12.4", &["cuda-version=12.4", "cuda-nvcc-impl"]).unwrap().join("nvcc")
+}
 
 #[test]
 fn cuda_12_4_builds_what_it_can_and_the_kernels_run_under_its_driver() {
-    let nvcc = xtask::tools::conda("cuda-12.4", &["cuda-version=12.4", "cuda-nvcc-impl"])
-        .unwrap()
-        .join("nvcc");
+    let nvcc = cuda_12_4();
     let scratch =
         Scratch::new(&std::fs::read_to_string(xtask::root().join("variants.yaml")).unwrap());
     scratch
@@ -30,7 +34,40 @@ fn cuda_12_4_builds_what_it_can_and_the_kernels_run_under_its_driver() {
         .env("NVCC", &nvcc)
         .exits(1)
         .says("needs CUDA 12.8");
-    check_cases(ATTN, &["--gpu", "l4"]).env("NVCC", &nvcc).exits(0);
+    for group in ["dense", "backward/varlen_sinks_d80", "quantised/e4m3_to_bf16_splits"] {
+        check_cases(ATTN, group, &["--gpu", "l4"]).env("NVCC", &nvcc).exits(0);
+    }
+}
+
+/// CUDA 12.4 cannot assemble an FP8 MMA into f16, where other libraries compile a trap.
+#[test]
+fn fp32_fp16_on_an_l4_under_cuda_12_4_falls_back_or_is_a_compile_error() {
+    let sage = "sage: { dtype: f16, head_dim: 128, quant: int8_fp8, accum: fp32+fp16";
+    let plain = "plain: { dtype: f16, head_dim: 64 }";
+    let file = |rest: &str| {
+        format!("version: 1\narchs: [sm_89]\nvariants:\n  {plain}\n  {sage}{rest} }}\n")
+    };
+    let scratch = Scratch::new(&file(", otherwise: [{ accum: fp32+fp32 }]"));
+    scratch.attn("build --out out").env("NVCC", cuda_12_4()).exits(0);
+    let mut names = scratch.files("out", "cu").into_iter().map(|path| path.display().to_string());
+    assert!(!names.any(|name| name.contains("fp32_fp16")));
+
+    scratch.downstream_crate("sage", include_str!("sage.rs"));
+    let cargo = |arguments: &str| {
+        let mut command = scratch.cargo("", arguments);
+        command.env("NVCC", cuda_12_4());
+        command
+    };
+    cargo("build").exits(0).says("falls back to accum=fp32+fp32: FP8 MMA into f16 needs CUDA 12.8");
+    let program = xtask::target().join("downstream/debug/sage");
+    scratch.attn("sim --gpu l4 --driver 12.4 --").arg(program).exits(0).prints("[3.0, 5.5452]");
+
+    scratch.write("variants.yaml", file(""));
+    cargo("check")
+        .exits(101)
+        .says("needs CUDA 12.8 or later")
+        .says("otherwise: [{ accum: fp32+fp32 }]")
+        .says("--> src/main.rs");
 }
 
 #[test]

@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use crate::cargo;
 use crate::support::{ATTN, Finish, Scratch, nvcc};
 
 const VARIANTS: &str = "version: 1\narchs: [sm_89]\nvariants:\n  prefill: { dtype: bf16, head_dim: 128, mask: causal }\n";
@@ -48,7 +47,7 @@ fn its_own_variants_follow_the_file_and_the_environment_and_compile_once() {
     );
     let compiles = || fs::read(scratch.path("compiles")).unwrap().len();
     let build = |archs: &str| {
-        let mut command = cargo(&scratch, "", "build");
+        let mut command = scratch.cargo("", "build");
         command
             .env("NVCC", &counting)
             .env("ATTN_CACHE_DIR", scratch.path("cache"))
@@ -62,7 +61,7 @@ fn its_own_variants_follow_the_file_and_the_environment_and_compile_once() {
     run_on(&scratch, "a100").exits(1).says("NotBuilt");
 
     build("7.0 8.0+PTX 8.9").exits(0).says("sm_70 is skipped");
-    cargo(&scratch, "", "clean --package user --package attn-kernels").exits(0);
+    scratch.cargo("", "clean --package user --package attn-kernels").exits(0);
     build("8.9;8.0+PTX").exits(0);
     fs::remove_dir_all(scratch.path("cache")).unwrap();
     for gpu in ["a100", "b200"] {
@@ -85,7 +84,7 @@ fn its_own_variants_follow_the_file_and_the_environment_and_compile_once() {
 fn without_nvcc_it_can_be_checked_and_documented_and_building_says_how_to_get_one() {
     let scratch = user_crate(true);
     let without_nvcc = |arguments: &str| {
-        let mut command = cargo(&scratch, "", arguments);
+        let mut command = scratch.cargo("", arguments);
         command.env("NVCC", "/nowhere/nvcc");
         command
     };
@@ -96,13 +95,13 @@ fn without_nvcc_it_can_be_checked_and_documented_and_building_says_how_to_get_on
         .exits(101)
         .says("the kernels of `Prefill` were not compiled")
         .says("attn toolkit install");
-    cargo(&scratch, "", "build").exits(0);
+    scratch.cargo("", "build").exits(0);
 }
 
 #[test]
 fn without_a_build_script_one_binary_serves_four_architectures() {
     let scratch = user_crate(false);
-    cargo(&scratch, "", "build").exits(0);
+    scratch.cargo("", "build").exits(0);
     for gpu in ["a100", "l4", "h100", "rtx5090"] {
         run_on(&scratch, gpu).exits(0).prints("out[0] = 1");
     }
@@ -110,7 +109,8 @@ fn without_a_build_script_one_binary_serves_four_architectures() {
         scratch.command(xtask::target().join("downstream/debug/user")).exits(1).says("NoDevice");
     }
 
-    cargo(&scratch, "", "build")
+    scratch
+        .cargo("", "build")
         .env("ATTN_VARIANTS", "variants.yaml")
         .exits(101)
         .says("must be absolute");
@@ -118,11 +118,11 @@ fn without_a_build_script_one_binary_serves_four_architectures() {
         ".cargo/config.toml",
         "[env]\nATTN_VARIANTS = { value = 'variants.yaml', relative = true }",
     );
-    cargo(&scratch, "", "build").exits(0);
+    scratch.cargo("", "build").exits(0);
     run_on(&scratch, "l4").exits(0);
     run_on(&scratch, "a100").exits(1).says("NotBuilt");
 
     let manifest = fs::read_to_string(scratch.path("Cargo.toml")).unwrap();
     scratch.write("Cargo.toml", manifest.replace("= true", "= false"));
-    cargo(&scratch, "", "build").exits(101).says("this crate has no kernels to refer to");
+    scratch.cargo("", "build").exits(101).says("this crate has no kernels to refer to");
 }

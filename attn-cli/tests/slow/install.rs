@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use crate::cargo;
 use crate::support::{Finish, ONE, Scratch};
 
 /// The working tree, committed to a repository of its own in `repo`.
@@ -43,7 +42,8 @@ fn works_without_its_sources(scratch: &Scratch) {
 fn from_a_git_url() {
     let scratch = snapshot();
     let url = format!("file://{}", scratch.path("repo").display()).replace(' ', "%20");
-    cargo(&scratch, "", "install attn-cli --debug --locked --root installed --git")
+    scratch
+        .cargo("", "install attn-cli --debug --locked --root installed --git")
         .arg(url)
         .env("NVCC", "none")
         .exits(0);
@@ -53,7 +53,7 @@ fn from_a_git_url() {
 #[test]
 fn from_packaged_archives() {
     let scratch = snapshot();
-    cargo(&scratch, "repo", "package --workspace --no-verify").exits(0);
+    scratch.cargo("repo", "package --workspace --no-verify").exits(0);
     let mut patches = String::from("[patch.crates-io]\n");
     for name in [
         "attn-build",
@@ -74,7 +74,8 @@ fn from_packaged_archives() {
     }
     scratch.write(".cargo/config.toml", patches);
     let source = format!("attn-cli-{}", env!("CARGO_PKG_VERSION"));
-    cargo(&scratch, "", "install --debug --root installed --path")
+    scratch
+        .cargo("", "install --debug --root installed --path")
         .arg(source)
         .env("NVCC", "none")
         .exits(0);

@@ -8,22 +8,8 @@ mod install;
 mod support;
 
 use std::fs;
-use std::process::Command;
 
 use support::{Finish, Scratch};
-
-/// Cargo in `folder` of `scratch`. All of these tests share one target folder, for the dependencies.
-fn cargo(scratch: &Scratch, folder: &str, arguments: &str) -> Command {
-    let mut command = xtask::cargo(arguments);
-    for name in attn_build::archs::VARIABLES {
-        command.env_remove(name);
-    }
-    command
-        .current_dir(scratch.path(folder))
-        .env("CARGO_TARGET_DIR", xtask::target().join("downstream"))
-        .env("CARGO_PROFILE_DEV_DEBUG", "0");
-    command
-}
 
 #[test]
 fn the_gpu_bundle_passes_its_rehearsal_without_rust() {
@@ -39,7 +25,9 @@ fn the_gpu_bundle_passes_its_rehearsal_without_rust() {
         "in the simulator, not on hardware",
         "PTX corpus | passed",
         "selftest | passed",
-        "recorded cases | passed",
+        "recorded serving cases | passed",
+        "recorded quantised cases | passed",
+        "recorded backward cases | passed",
         "No speed was measured",
     ] {
         assert!(report.contains(words), "{report}");

@@ -15,7 +15,7 @@ pub(crate) const ONE: &str =
     "version: 1\narchs: [sm_89]\nvariants:\n  one: { dtype: f16, head_dim: 64 }\n";
 
 pub(crate) fn case(name: &str) -> PathBuf {
-    xtask::root().join("tests/data/cases/dense").join(name)
+    xtask::root().join("tests/data/cases").join(name)
 }
 
 pub(crate) fn nvcc() -> PathBuf {
@@ -132,16 +132,48 @@ impl Scratch {
         command
     }
 
+    /// Cargo in `folder`. All tests share one target folder, for the dependencies.
+    pub(crate) fn cargo(&self, folder: &str, arguments: &str) -> Command {
+        let mut command = xtask::cargo(arguments);
+        for name in attn_build::archs::VARIABLES {
+            command.env_remove(name);
+        }
+        command
+            .current_dir(self.path(folder))
+            .env("CARGO_TARGET_DIR", xtask::target().join("downstream"))
+            .env("CARGO_PROFILE_DEV_DEBUG", "0");
+        command
+    }
+
+    /// Makes this folder a crate that builds its own variants.yaml.
+    pub(crate) fn downstream_crate(&self, name: &str, main: &str) {
+        let root = xtask::root().display();
+        let manifest = format!(
+            "[package]\nname = '{name}'\nedition = '2024'\n[workspace]\n\
+             [dependencies]\nattn-kernels = {{ path = '{root}', default-features = false }}\n\
+             [build-dependencies]\nattn-build = {{ path = '{root}/attn-build' }}\n"
+        );
+        self.write("Cargo.toml", manifest);
+        self.write("Cargo.lock", fs::read(xtask::root().join("Cargo.lock")).unwrap());
+        self.write("build.rs", "fn main() { attn_build::compile(\"variants.yaml\"); }");
+        self.write("src/main.rs", main);
+    }
+
     /// The files under `folder` that have this extension.
     pub(crate) fn files(&self, folder: &str, extension: &str) -> Vec<PathBuf> {
         xtask::files(&self.path(folder), extension).unwrap_or_default()
     }
 }
 
-/// Runs the recorded cases with this `attn`, and with these further arguments of check.py.
-pub(crate) fn check_cases(attn: impl AsRef<Path>, arguments: &[&str]) -> Command {
+/// Runs the recorded cases under `group` with this `attn`, and with these further arguments of check.py.
+pub(crate) fn check_cases(attn: impl AsRef<Path>, group: &str, arguments: &[&str]) -> Command {
     let (cases, mut python) =
         (xtask::root().join("tests/data/cases"), xtask::tools::python().unwrap());
-    python.arg(cases.join("check.py")).arg("--attn").arg(attn.as_ref()).args(arguments).arg(cases);
+    python
+        .arg(cases.join("check.py"))
+        .arg("--attn")
+        .arg(attn.as_ref())
+        .args(arguments)
+        .arg(cases.join(group));
     python
 }

@@ -59,10 +59,12 @@ impl Geometry {
         self.strides
     }
 
-    /// The smallest stride that is ever stepped by.
-    pub(crate) fn smallest_step(&self) -> u64 {
+    /// The most elements that a row shares with its neighbour along one axis.
+    pub(crate) fn row_overlap(&self) -> u64 {
         let stepped = (0..3).filter(|&axis| self.span > 0 && self.shape[axis] > 1);
-        stepped.map(|axis| self.strides[axis]).fold(u64::MAX, u64::min)
+        stepped
+            .map(|axis| (self.shape[3] as u64).saturating_sub(self.strides[axis]))
+            .fold(0, u64::max)
     }
 
     /// The elements that a buffer must have.
@@ -70,7 +72,8 @@ impl Geometry {
         self.span
     }
 
-    pub(crate) fn check_readable(&self, len: usize) -> Result<()> {
+    /// Whether a buffer of `len` elements holds it.
+    pub fn check_readable(&self, len: usize) -> Result<()> {
         let Self { shape, strides, span } = self;
         require!(
             *span <= len as u64,

@@ -47,13 +47,13 @@ pub(crate) fn describe_operands<'a>(
     operands: impl Iterator<Item = &'a Operand>,
     facts: &mut Facts,
 ) {
-    let (mut bits, mut smallest, mut largest) = (1 << 32, u64::MAX, 0);
+    let (mut bits, mut overlap, mut largest) = (1 << 32, 0, 0);
     for operand in operands {
         bits |= operand.address_bits();
-        smallest = smallest.min(operand.geometry.smallest_step());
+        overlap = overlap.max(operand.geometry.row_overlap());
         largest = operand.byte_strides().into_iter().fold(largest, u64::max);
     }
     facts.set(Quantity::Alignment, 1 << u64::trailing_zeros(bits));
-    facts.set(Quantity::MinStride, smallest);
+    facts.set(Quantity::RowOverlap, overlap);
     facts.set(Quantity::MaxStrideBytes, largest);
 }

@@ -134,7 +134,7 @@ impl Driver {
                 _ => Status::LaunchFailed,
             })
         };
-        self.enqueue(stream, None, Box::new(work)).map(drop)
+        self.submit(stream, std::sync::Arc::new(work))
     }
 }
 

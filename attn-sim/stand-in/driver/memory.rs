@@ -39,7 +39,7 @@ impl Driver {
         stream: Handle,
         address: u64,
         bytes: u64,
-        work: impl FnOnce(&Allocation) + Send + 'static,
+        work: impl Fn(&Allocation) + Send + Sync + 'static,
     ) -> Result {
         if bytes == 0 {
             return Ok(());
@@ -49,10 +49,11 @@ impl Driver {
             work(&allocation);
             Ok(())
         };
-        self.enqueue(stream, None, Box::new(job)).map(drop)
+        self.submit(stream, Arc::new(job))
     }
 
     fn upload(&mut self, to: u64, from: In<u8>, bytes: usize, stream: Handle) -> Result {
+        self.refuse_in_capture(stream, "the simulator cannot copy from the host")?;
         let data = from.to_vec(bytes)?;
         self.write_later(stream, to, bytes as u64, move |allocation| allocation.write(to, &data))
     }
@@ -117,7 +118,8 @@ impl Driver {
                 context.memory.remove(address);
                 Ok(())
             };
-            return self.enqueue(stream, None, Box::new(work)).map(drop);
+            self.refuse_in_capture(stream, "memory cannot be freed")?;
+            return self.submit(stream, Arc::new(work));
         }
         self.run_all(owner);
         self.context(owner)?.memory.remove(address);
@@ -140,6 +142,7 @@ api! {
         if bytes == 0 { Err(Status::InvalidValue.into()) } else { result.set(driver.allocate(context, bytes)?.base) }
     };
     fn cuMemAllocAsync(result: Out<u64>, bytes: u64, stream: Handle) |driver| {
+        driver.refuse_in_capture(stream, "memory cannot be allocated")?;
         let context = driver.stream_context(stream)?;
         if bytes == 0 {
             return result.set(0);

@@ -23,7 +23,9 @@ macro_rules! api {
 mod context;
 mod cubin;
 mod device;
+mod graph;
 mod launch;
+mod libraries;
 mod memory;
 mod module;
 mod pointer;
@@ -40,6 +42,7 @@ use std::sync::{Mutex, PoisonError};
 use crate::gpu::Gpu;
 use crate::protocol;
 use context::Context;
+use graph::{Capture, Graph};
 use module::{Function, Module};
 use queue::Queue;
 use status::{Failure, Status};
@@ -47,7 +50,7 @@ use stream::{Event, Stream};
 
 type Result<T = ()> = std::result::Result<T, Failure>;
 
-/// Contexts, modules, functions, streams and events share one series of handles, so that one is
+/// Contexts, modules, functions, streams, events and graphs share one series of handles, so that one is
 /// never taken for another, nor a stale one for a live one.
 type Handle = usize;
 
@@ -65,6 +68,8 @@ struct Driver {
     functions: HashMap<Handle, Function>,
     streams: HashMap<Handle, Stream>,
     events: HashMap<Handle, Event>,
+    captures: HashMap<Handle, Capture>,
+    graphs: HashMap<Handle, Graph>,
     /// Pinned host memory, by address.
     host_memory: HashMap<usize, Vec<u8>>,
     queue: Queue,
@@ -100,7 +105,8 @@ fn enter(name: &str, call: impl FnOnce(&mut Driver) -> Result) -> u32 {
     if needs_init && !driver.initialised {
         return Status::NotInitialized as u32;
     }
-    let outcome = catch_unwind(AssertUnwindSafe(|| call(driver)));
+    let outcome =
+        catch_unwind(AssertUnwindSafe(|| driver.check_call(name).and_then(|()| call(driver))));
     match outcome.unwrap_or_else(|_| {
         Err(Status::Unknown.because("the simulator itself failed; please report this"))
     }) {

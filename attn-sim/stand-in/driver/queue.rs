@@ -1,6 +1,7 @@
 //! Work that has been enqueued and has not run.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::context::Context;
 use super::{Driver, Handle, Result, Status};
@@ -9,7 +10,7 @@ use super::{Driver, Handle, Result, Status};
 const MAX_PENDING: usize = 4096;
 
 pub(super) type Ticket = u64;
-pub(super) type Work = Box<dyn FnOnce(&mut Context) -> std::result::Result<(), Status> + Send>;
+pub(super) type Work = Arc<dyn Fn(&mut Context) -> std::result::Result<(), Status> + Send + Sync>;
 
 struct Job {
     context: Handle,
@@ -24,13 +25,24 @@ pub(super) struct Queue {
 }
 
 impl Driver {
-    /// Puts `work` on a stream, behind that stream's own work and `after`.
-    pub(super) fn enqueue(
-        &mut self,
-        stream: Handle,
-        after: Option<Ticket>,
-        work: Work,
-    ) -> Result<Ticket> {
+    /// Puts `work` on a stream, or into the graph that the stream is capturing.
+    pub(super) fn submit(&mut self, stream: Handle, work: Work) -> Result {
+        let handle = self.resolve_stream(stream)?;
+        if self.capture(handle, &work)? {
+            Ok(())
+        } else {
+            self.enqueue(stream, None, work).map(drop)
+        }
+    }
+
+    /// Marks the point behind a stream's own work and `after`. The stream must not be capturing.
+    pub(super) fn mark(&mut self, stream: Handle, after: Option<Ticket>) -> Result<Ticket> {
+        let (handle, nothing): (_, Work) = (self.resolve_stream(stream)?, Arc::new(|_| Ok(())));
+        self.capture(handle, &nothing)?;
+        self.enqueue(stream, after, nothing)
+    }
+
+    fn enqueue(&mut self, stream: Handle, after: Option<Ticket>, work: Work) -> Result<Ticket> {
         let handle = self.resolve_stream(stream)?;
         let (context, blocking) = (self.streams[&handle].context, self.streams[&handle].blocking);
         let legacy = self.context(context)?.legacy_stream;
@@ -55,7 +67,8 @@ impl Driver {
 
     /// Waits for everything on `stream`, and gives its context.
     pub(super) fn synchronise(&mut self, stream: Handle) -> Result<Handle> {
-        let ticket = self.enqueue(stream, None, Box::new(|_| Ok(())))?;
+        self.refuse_in_capture(stream, "nothing can wait for a stream")?;
+        let ticket = self.mark(stream, None)?;
         self.run_through(ticket);
         let handle = self.resolve_stream(stream)?;
         Ok(self.streams[&handle].context)

@@ -34,6 +34,7 @@ statuses! {
     UnsupportedPtxVersion = 222 c"CUDA_ERROR_UNSUPPORTED_PTX_VERSION" c"the PTX is newer than the driver",
     FileNotFound = 301 c"CUDA_ERROR_FILE_NOT_FOUND" c"file not found",
     InvalidHandle = 400 c"CUDA_ERROR_INVALID_HANDLE" c"invalid handle",
+    IllegalState = 401 c"CUDA_ERROR_ILLEGAL_STATE" c"the resource is not in a state for this",
     NotFound = 500 c"CUDA_ERROR_NOT_FOUND" c"symbol not found",
     IllegalAddress = 700 c"CUDA_ERROR_ILLEGAL_ADDRESS" c"a kernel made an illegal memory access",
     OutOfResources = 701 c"CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES" c"the launch needs too many resources",
@@ -41,6 +42,12 @@ statuses! {
     MisalignedAddress = 716 c"CUDA_ERROR_MISALIGNED_ADDRESS" c"a kernel made a misaligned access",
     LaunchFailed = 719 c"CUDA_ERROR_LAUNCH_FAILED" c"a kernel failed",
     NotSupported = 801 c"CUDA_ERROR_NOT_SUPPORTED" c"the simulator does not support this",
+    CaptureUnsupported = 900 c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED" c"this is not allowed during a capture",
+    CaptureInvalidated = 901 c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED" c"an earlier error spoilt the capture",
+    CaptureUnmatched = 903 c"CUDA_ERROR_STREAM_CAPTURE_UNMATCHED" c"the capture began on another stream",
+    CaptureUnjoined = 904 c"CUDA_ERROR_STREAM_CAPTURE_UNJOINED" c"the capture has a fork that was not joined",
+    CaptureIsolation = 905 c"CUDA_ERROR_STREAM_CAPTURE_ISOLATION" c"a dependency would leave the capture",
+    CaptureImplicit = 906 c"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT" c"the legacy stream would depend on a capture",
     Unknown = 999 c"CUDA_ERROR_UNKNOWN" c"unknown error",
 }
 

@@ -1,5 +1,6 @@
 //! Streams and events.
 
+use super::graph::Place;
 use super::pointer::Out;
 use super::queue::Ticket;
 use super::{Driver, Handle, Result, Status};
@@ -7,22 +8,25 @@ use super::{Driver, Handle, Result, Status};
 pub(super) const LEGACY: Handle = 1;
 const PER_THREAD: Handle = 2;
 const NON_BLOCKING: u32 = 1;
+const WAIT_EXTERNAL: u32 = 1;
 
 pub(super) struct Stream {
     pub(super) context: Handle,
     pub(super) blocking: bool,
     pub(super) last: Option<Ticket>,
+    pub(super) place: Option<Place>,
 }
 
 impl Stream {
     pub(super) fn new(context: Handle, blocking: bool) -> Self {
-        Self { context, blocking, last: None }
+        Self { context, blocking, last: None, place: None }
     }
 }
 
 pub(super) struct Event {
     context: Handle,
     recorded: Option<Ticket>,
+    pub(super) place: Option<Place>,
 }
 
 impl Driver {
@@ -61,7 +65,9 @@ impl Driver {
     }
 
     fn wait_for_event(&mut self, handle: Handle) -> Result {
-        let Event { context, recorded } = *self.event(handle)?;
+        let Event { context, recorded, ref place } = *self.event(handle)?;
+        let place = place.clone();
+        self.refuse_at(place, "nothing can wait for an event")?;
         recorded.into_iter().for_each(|ticket| self.run_through(ticket));
         self.check(context)
     }
@@ -77,14 +83,15 @@ api! {
         Ok(())
     };
     fn cuStreamSynchronize | cuStreamQuery(stream: Handle) |driver| driver.synchronise(stream).map(drop);
-    fn cuStreamIsCapturing(stream: Handle, status: Out<u32>) |driver| driver.resolve_stream(stream).and_then(|_| status.set(0));
-    fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) |driver| {
-        let recorded = driver.event(event)?.recorded;
-        driver.enqueue(stream, recorded, Box::new(|_| Ok(()))).map(drop)
+    fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) |driver| {
+        let Event { recorded, ref place, .. } = *driver.event(event)?;
+        let (place, handle) = (place.clone(), driver.resolve_stream(stream)?);
+        let is_outside = recorded.is_some() && flags & WAIT_EXTERNAL == 0;
+        if driver.wait_in_capture(handle, place, is_outside)? { Ok(()) } else { driver.mark(stream, recorded).map(drop) }
     };
     fn cuEventCreate(result: Out<Handle>, _flags: u32) |driver| {
         let (context, handle) = (driver.current()?, driver.new_handle());
-        driver.events.insert(handle, Event { context, recorded: None });
+        driver.events.insert(handle, Event { context, recorded: None, place: None });
         result.set(handle)
     };
     fn cuEventDestroy_v2(event: Handle) |driver| Ok(driver.events.remove(&event).map(drop).ok_or(Status::InvalidHandle)?);
@@ -92,7 +99,11 @@ api! {
         if driver.event(event)?.context != driver.stream_context(stream)? {
             return Err(Status::InvalidHandle.because("the event and the stream belong to different contexts"));
         }
-        driver.event(event)?.recorded = Some(driver.enqueue(stream, None, Box::new(|_| Ok(())))?);
+        let handle = driver.resolve_stream(stream)?;
+        let place = driver.streams[&handle].place.clone();
+        let recorded = place.is_none().then(|| driver.mark(stream, None)).transpose()?;
+        let event = driver.event(event)?;
+        (event.recorded, event.place) = (recorded, place);
         Ok(())
     };
     fn cuEventSynchronize | cuEventQuery(event: Handle) |driver| driver.wait_for_event(event);

@@ -9,7 +9,7 @@ pub use cell::{Candidate, Cell, Outcome, Status};
 
 use crate::rules::{Facts, Quantity, Refusal, Rule, judge, refusals_on_every_target};
 use crate::text::distinct;
-use crate::{Arch, ArchList, Kernel, Settings, Table, Variants, Version};
+use crate::{Arch, ArchList, Family, Kernel, Key, Settings, Table, Value, Variants, Version};
 use cell::Site;
 
 /// What will be built and what will not. Sources, cubins, dispatch tables, Rust types and refusals
@@ -101,15 +101,27 @@ impl Plan {
         kernels
     }
 
-    /// The refusals that a kernel with `settings` would meet if it were listed, provided that it
+    /// The refusals that a kernel with `settings` would meet if `variant` listed it, provided that it
     /// would meet some on every architecture. Advice to list it would then be false.
-    pub fn would_refuse(&self, settings: Settings) -> Option<Vec<Refusal>> {
-        let mut facts = Facts::default().with_version(Quantity::Toolkit, self.toolkit);
-        facts.settings = settings;
-        let on_each_arch = self
-            .archs
-            .iter()
-            .map(|arch| refusals_on_every_target(&self.guards, facts, arch.target));
+    pub fn would_refuse(&self, variant: &str, settings: Settings) -> Option<Vec<Refusal>> {
+        let families = match settings.get(Key::Family) {
+            Some(Value::Family(Family::Auto)) => Family::AUTOMATIC.into(),
+            Some(Value::Family(family)) => vec![family],
+            _ => {
+                let cells = self.cells.iter().filter(|cell| cell.variant == variant);
+                distinct(cells.flat_map(|cell| &cell.candidates).map(|one| one.config.family))
+            }
+        };
+        let in_family = |arch: &Arch, family: Family| {
+            let mut facts = Facts::default().with_version(Quantity::Toolkit, self.toolkit);
+            facts.settings = settings;
+            facts.settings.set(Key::Family, Value::Family(family));
+            refusals_on_every_target(&self.guards, facts, arch.target)
+        };
+        let on_each_arch = self.archs.iter().map(|arch| {
+            let in_each = families.iter().map(|&family| in_family(arch, family));
+            in_each.collect::<Option<Vec<_>>>()?.into_iter().min_by_key(Vec::len)
+        });
         Some(distinct(on_each_arch.collect::<Option<Vec<_>>>()?.concat()))
             .filter(|all| !all.is_empty())
     }

@@ -54,9 +54,9 @@ quantities! {
     Group = "group",
     /// The largest power of two, in bytes, that divides every address and stride of the call.
     Alignment = "alignment",
-    /// The smallest stride that any tensor of the call steps by, in elements.
-    MinStride = "min_stride",
-    /// The largest one, in bytes.
+    /// The most elements by which a stride of the call falls short of its tensor's head dim.
+    RowOverlap = "row_overlap",
+    /// The largest stride, in bytes.
     MaxStrideBytes = "max_stride_bytes",
     /// Blocks in the largest launch of the call.
     Blocks = "blocks",
@@ -86,7 +86,7 @@ impl Quantity {
         Self::Batch,
         Self::Group,
         Self::Alignment,
-        Self::MinStride,
+        Self::RowOverlap,
         Self::MaxStrideBytes,
     ];
 

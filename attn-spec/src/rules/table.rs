@@ -402,13 +402,10 @@ fn calls() -> Vec<BuiltIn> {
             .because("the kernels take a row's maximum before scaling, which needs a positive scale")
             .remedy("pass a positive scale, and negate or zero Q")
             .examples(["positive_scale=0"], ["positive_scale=1"]),
-        rule("tma-overlapping-rows", [is(Key::Family, "wgmma"), Exceeds(Quantity::QkDim, Quantity::MinStride)])
-            .because("a stride of {min_stride} elements makes rows overlap or repeat, which a TMA tensor map cannot express")
+        rule("tma-overlapping-rows", [is(Key::Family, "wgmma"), between(Quantity::RowOverlap, ">=1")])
+            .because("a stride makes rows share {row_overlap} elements, which a TMA tensor map cannot express")
             .remedy("use `family: auto`, which takes the mma kernel for such a call")
-            .examples(
-                ["family=wgmma head_dim=64 min_stride=0", "family=wgmma head_dim=64 min_stride=56"],
-                ["family=wgmma head_dim=64 min_stride=64", "family=mma head_dim=64 min_stride=0"],
-            ),
+            .around("family=wgmma row_overlap=1", "family=mma row_overlap=0"),
         rule("tma-stride-too-large", [is(Key::Family, "wgmma"), between(Quantity::MaxStrideBytes, ">=1099511627776")])
             .because("a stride is {max_stride_bytes} B, and those of a TMA tensor map are below 2^40")
             .remedy("use `family: auto`, which takes the mma kernel for such a call")

@@ -58,7 +58,7 @@ fn calls() -> Vec<Facts> {
         &["kv_len=1", "kv_len=2048", "kv_len=4096"],
         &["q_len=1", "q_len=2"],
         &["batch=1", "batch=9"],
-        &["alignment=2", "alignment=16", "alignment=16 min_stride=0"],
+        &["alignment=2", "alignment=16", "alignment=16 row_overlap=64"],
     ];
     let combine = |texts: Vec<String>, axis: &&[&str]| {
         texts

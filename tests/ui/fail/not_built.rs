@@ -6,7 +6,4 @@ struct NotListed;
 #[attention_kernel(variant = "blackwell")]
 struct ForNoChosenArchitecture;
 
-#[attention_kernel(variant = "precisions")]
-struct LeavesPrecisionOpen;
-
 fn main() {}

@@ -22,8 +22,8 @@ ATTN_DEVICE Chunk philox(Chunk counter, u32 key0, u32 key1) {
 // Calls `visit(r, c, kept)` for each weight of a tile whose corner lies on multiples of 16.
 // `stream` numbers the heads across the batch.
 //
-// One draw has 16 bits for each of the eight weights that a thread holds of a 16 x 16 block: queries
-// i and i + 8, with keys 2j, 2j + 1, 2j + 8 and 2j + 9.
+// One draw has 16 bits for each of the eight weights that a thread holds of a 16 x 16 block:
+// queries i and i + 8, with keys 2j, 2j + 1, 2j + 8 and 2j + 9.
 template <class View, class Visit> ATTN_DEVICE void draw_dropout(const Dropout& dropout, u32 stream,
                                                                  int first_token, int first_key,
                                                                  Visit visit) {

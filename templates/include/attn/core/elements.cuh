@@ -8,7 +8,8 @@
 namespace attn {
 
 // The type that moves `Bytes` in one access.
-template <int Bytes> using Bits = If<Bytes == 2, u16, If<Bytes == 4, u32, If<Bytes == 8, uint2, uint4>>>;
+template <int Bytes> using Bits =
+    If<Bytes == 2, u16, If<Bytes == 4, u32, If<Bytes == 8, uint2, uint4>>>;
 
 // `Count` neighbouring elements as they are stored, aligned to their size.
 template <class Element, int Count> struct Run {

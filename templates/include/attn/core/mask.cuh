@@ -29,9 +29,9 @@ template <MaskKind Kind> struct Mask {
   // The queries that see `key`.
   ATTN_DEVICE Range queries_of(int key) const {
     const int diagonal = key - lead();
-    return {kHidesLateKeys ? max(0, diagonal - right()) : 0,
-            kHidesEarlyKeys ? min(sequence.q.len, diagonal + scoring.window_left + 1)
-                            : sequence.q.len};
+    return {
+        kHidesLateKeys ? max(0, diagonal - right()) : 0,
+        kHidesEarlyKeys ? min(sequence.q.len, diagonal + scoring.window_left + 1) : sequence.q.len};
   }
 
   // Hides keys in a tile of scores that begins at `first_key`. `query_of` gives each row's query.

@@ -54,6 +54,13 @@ template <int Count> struct Part {
   Mass mass;
   float values[Count];
 
+  template <class Value> static ATTN_DEVICE Part of(Mass mass, Value value) {
+    Part part{mass};
+    ATTN_UNROLL
+    for (int i = 0; i < Count; ++i) part.values[i] = value(i);
+    return part;
+  }
+
   // The values of an empty part are never looked at.
   ATTN_DEVICE void merge(const Part& other) {
     const Mass::Shares shares = mass.merge(other.mass);

@@ -55,8 +55,9 @@ ATTN_DEVICE void store_row(const Output& output, int r, u8* to, int width) {
   ATTN_UNROLL
   for (int c = 0; c < Output::kColumns; c += Count) {
     if (Output::column_of(c) >= width) continue;
-    Run<Element, Count>::of([&](int i) { return output.at(r, c + i); })
-        .store(to + Output::column_of(c) * sizeof(Element));
+    Run<Element, Count>::of([&](int i) {
+      return output.at(r, c + i);
+    }).store(to + Output::column_of(c) * sizeof(Element));
   }
 }
 

@@ -60,8 +60,9 @@ template <class Config> struct Scales {
   template <class Output> ATTN_DEVICE void restore(Output& output) const {
     if constexpr (Config::kQuant == Quant::int8_fp8) {
       const u8* channels = locate(p.v_scale, work.sequence.index, work.kv_head(p), 0);
-      for_each_value<Output>(
-          [&](int r, int c) { output.at(r, c) *= ptx::read<float>(channels, Output::column_of(c)); });
+      for_each_value<Output>([&](int r, int c) {
+        output.at(r, c) *= ptx::read<float>(channels, Output::column_of(c));
+      });
     } else if constexpr (kByHead) {
       const float scale = kGain * scale_of_head(p.v_scale, work.kv_head(p));
       for_each_value<Output>([&](int r, int c) { output.at(r, c) *= scale; });

@@ -48,8 +48,9 @@ struct Work {
     const int len = kByKeys ? sequence.kv.len : sequence.q.len;
     // A sequence that is longer than stated goes to the launch for the longest.
     const int size = min(len, kByKeys ? p.batch.max_kv_len : p.batch.max_q_len) * s.pack.value;
-    const bool taken = Kind == Layout::dense || (tile >= 0 && size >= s.fewest_rows &&
-                                                 size <= s.most_rows && tile <= (size - 1) >> s.tile_shift);
+    const bool taken =
+        Kind == Layout::dense || (tile >= 0 && size >= s.fewest_rows && size <= s.most_rows &&
+                                  tile <= (size - 1) >> s.tile_shift);
     return {sequence, first_head, taken ? tile << s.tile_shift : 0,
             taken ? len * int(s.pack.value) : 0};
   }

@@ -21,10 +21,9 @@ template <class Config, class Scores> class ScoreOptions {
   };
 
   // `query_of` gives each row's query, and `worth_of` the real value of 1 in its Q K^T.
-  template <class QueryOf, class WorthOf> ATTN_DEVICE ScoreOptions(const Scoring& scoring,
-                                                                   const Sequence& sequence,
-                                                                   QueryOf query_of,
-                                                                   WorthOf worth_of)
+  template <class QueryOf, class WorthOf>
+  ATTN_DEVICE ScoreOptions(const Scoring& scoring, const Sequence& sequence, QueryOf query_of,
+                           WorthOf worth_of)
       : scoring_(scoring), last_key_(sequence.kv.len - 1) {
     ATTN_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -60,7 +59,8 @@ template <class Config, class Scores> class ScoreOptions {
       if (kHasPairs && scoring_.bias_in_words && first_key % 2 == 0) {
         for_each_value<Scores>([&](int r, int c) {
           if (c % 2 != 0) return;
-          biases.word[r][c / 2] = ptx::read<u32>(bias_[r] + 2 * own_key, Scores::column_step(c) / 2);
+          biases.word[r][c / 2] =
+              ptx::read<u32>(bias_[r] + 2 * own_key, Scores::column_step(c) / 2);
         });
       } else {
         for_each_value<Scores>([&](int r, int c) {

@@ -87,7 +87,8 @@ template <class Config, int Rows> class OnlineSoftmax {
     };
     const float offset = offset_for_peak();
     const float factor = ptx::exp2(offset - offset_[r]);
-    const float exact_scale = __int_as_float((pin(__float_as_uint(true_scale_)) + 0x7fffff) & 0x7f800000);
+    const float exact_scale =
+        __int_as_float((pin(__float_as_uint(true_scale_)) + 0x7fffff) & 0x7f800000);
     sum_[r] *= factor;
     scale_[r] = fabsf(offset) < kHugeOffset ? true_scale_ : exact_scale;
     offset_[r] = offset_for_peak();
@@ -101,8 +102,8 @@ template <class Config, int Rows> class OnlineSoftmax {
   float highest_[Rows];
 };
 
-// For the scores of 8-bit products, whose scale differs between rows, lanes and tiles. Where tiles are
-// summed apart, `rescale` only sets the multiplier of an addition, and so is also told of a 1.
+// For the scores of 8-bit products, whose scale differs between rows, lanes and tiles. Where tiles
+// are summed apart, `rescale` only sets the multiplier of an addition, and so is also told of a 1.
 template <class Config, int Rows> class ScaledSoftmax {
   using Math = Arithmetic<Config>;
 

@@ -18,7 +18,8 @@ template <int Size, bool Leads> struct Walk {
   // Calls `visit(Flag<is a boundary tile>, first position)` for each tile. Interior tiles get a
   // loop of their own, and either kind of tile is compiled once. A tile that ends within `Margin`
   // of the end counts as a boundary.
-  template <int Margin = 0, class Visit> ATTN_DEVICE void for_each(Visit visit, bool has_interior = true) const {
+  template <int Margin = 0, class Visit>
+  ATTN_DEVICE void for_each(Visit visit, bool has_interior = true) const {
     const auto first = [&] {
       return all.begin + (Leads ? round_up(max(interior.begin - all.begin, 0), Size) : 0);
     };

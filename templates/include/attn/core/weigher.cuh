@@ -49,9 +49,9 @@ template <class Config, class Scores> class Weigher {
 
   // Turns the scores of the keys from `key` into weights; see `softmax.cuh` for `rescale`. Every
   // score is too high by `zero`.
-  template <bool Boundary, class Rescale> ATTN_DEVICE void weigh(Scores& scores,
-                                                                 const Extras& extras, int key,
-                                                                 Rescale rescale, float zero = 0.f) {
+  template <bool Boundary, class Rescale>
+  ATTN_DEVICE void weigh(Scores& scores, const Extras& extras, int key, Rescale rescale,
+                         float zero = 0.f) {
     options_.cap(scores);
     options_.add(scores, extras.biases, key);
     if constexpr (Boundary) mask().apply(scores, [&](int r) { return query(r); }, key);

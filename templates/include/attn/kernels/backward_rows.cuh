@@ -7,8 +7,8 @@ namespace attn {
 
 // What every product of the backward pass needs of a query.
 struct alignas(8) RowTerms {
-  // Added to a score's exponent of 2, it gives that of the probability. It is -inf for a row without
-  // keys, whose log-sum-exp has the wrong sign for that.
+  // Added to a score's exponent of 2, it gives that of the probability. It is -inf for a row
+  // without keys, whose log-sum-exp has the wrong sign for that.
   float offset;
   // The sum of dO x O.
   float delta;
@@ -22,7 +22,9 @@ ATTN_DEVICE void prepare_rows(const Params& p, const BackwardParams& b) {
   const Work work = Work::at<Config::kLayout>(blockIdx.x, p);
   const Sequence& sequence = work.sequence;
   if (!sequence.sound) {
-    const auto locate_row = [&](int row) { return sequence.locate_query(b.terms, work.query(p, row)); };
+    const auto locate_row = [&](int row) {
+      return sequence.locate_query(b.terms, work.query(p, row));
+    };
     if (work.first_row == 0) spoil_rows<float, 2>(work.rows, locate_row);
     return;
   }
@@ -37,7 +39,8 @@ ATTN_DEVICE void prepare_rows(const Params& p, const BackwardParams& b) {
       const int chunk = pass * kLanes + threadIdx.x % kLanes;
       if (chunk >= Config::kVDim / 8) continue;
       const Eight out = Eight::load(sequence.locate_query(p.out, query) + chunk * sizeof(Eight));
-      const Eight d_out = Eight::load(sequence.locate_query(b.d_out, query) + chunk * sizeof(Eight));
+      const Eight d_out =
+          Eight::load(sequence.locate_query(b.d_out, query) + chunk * sizeof(Eight));
       ATTN_UNROLL
       for (int i = 0; i < 8; ++i) delta = fmaf(out[i], d_out[i], delta);
     }
@@ -51,7 +54,8 @@ ATTN_DEVICE void prepare_rows(const Params& p, const BackwardParams& b) {
 
 // The gradient of one head's sink: minus the sum over its queries of the sink's probability times
 // delta. The order of the sum is fixed.
-template <class Config> ATTN_DEVICE void sum_sink_gradient(const Params& p, const BackwardParams& b) {
+template <class Config>
+ATTN_DEVICE void sum_sink_gradient(const Params& p, const BackwardParams& b) {
   __shared__ float of_warps[kHelperThreads / kWarpSize];
   const Batch& batch = p.batch;
   const int head = blockIdx.x;

@@ -23,7 +23,9 @@ template <class Config> class Combine {
 
  public:
   static ATTN_DEVICE void run(const Params& p) {
-    __shared__ Part of_teams[kHelperThreads];
+    // A part's fields lie apart, so that neighbouring threads meet on no bank.
+    __shared__ Mass masses[kHelperThreads];
+    __shared__ float values[kRun][kHelperThreads];
     const Work work = Work::at<Config::kLayout>(blockIdx.x, p);
     const int row = work.first_row + blockIdx.y;
     if (!work.sequence.sound || row >= work.rows) return;
@@ -32,18 +34,24 @@ template <class Config> class Combine {
     ATTN_NO_UNROLL
     for (int first = 0; first < Config::kVDim; first += kTeamSize * kRun) {
       const int column = first + threadIdx.x % kTeamSize * kRun;
-      if (column < Config::kVDim) of_teams[threadIdx.x] = gather(p, column);
+      if (column < Config::kVDim) {
+        const Part own = gather(p, column);
+        masses[threadIdx.x] = own.mass;
+        ATTN_UNROLL
+        for (int i = 0; i < kRun; ++i) values[i][threadIdx.x] = own.values[i];
+      }
       __syncthreads();
       if (column < Config::kVDim && threadIdx.x < kTeamSize) {
         Part whole{};
         ATTN_NO_UNROLL
-        for (int team = 0; team < kTeams; ++team) {
-          whole.merge(of_teams[team * kTeamSize + threadIdx.x]);
+        for (int thread = threadIdx.x; thread < kHelperThreads; thread += kTeamSize) {
+          whole.merge(Part::of(masses[thread], [&](int i) { return values[i][thread]; }));
         }
         const float factor = conclude<Config>(p, work.sequence, query, whole.mass, column == 0);
         using Out = typename Config::OutElement;
-        Run<Out, kRun>::of([&](int i) { return whole.values[i] * factor; })
-            .store(work.sequence.locate_query(p.out, query) + column * sizeof(Out));
+        Run<Out, kRun>::of([&](int i) {
+          return whole.values[i] * factor;
+        }).store(work.sequence.locate_query(p.out, query) + column * sizeof(Out));
       }
       __syncthreads();
     }
@@ -58,10 +66,7 @@ template <class Config> class Combine {
                              split += kTeams) {
       const auto mass = Run<float, 2>::load(parts.mass(blockIdx.y, split));
       const auto values = Run<float, kRun>::load(parts.values(blockIdx.y, split, column));
-      Part part{{mass[0], mass[1]}};
-      ATTN_UNROLL
-      for (int i = 0; i < kRun; ++i) part.values[i] = values[i];
-      sum.merge(part);
+      sum.merge(Part::of({mass[0], mass[1]}, [&](int i) { return values[i]; }));
     }
     return sum;
   }
@@ -83,15 +88,14 @@ template <class Config> ATTN_DEVICE void merge_row(const MergeParams& p, u32 row
     Part<kRun> whole{};
     const auto add = [&](const Tensor& out, u64 lse) {
       const Values values = Values::load(in(out));
-      Part<kRun> part{Mass::of_log(ptx::read<float>(lse, row))};
-      ATTN_UNROLL
-      for (int i = 0; i < kRun; ++i) part.values[i] = values[i];
-      whole.merge(part);
+      const Mass mass = Mass::of_log(ptx::read<float>(lse, row));
+      whole.merge(Part<kRun>::of(mass, [&](int i) { return values[i]; }));
     };
     add(p.first, p.first_lse);
     add(p.second, p.second_lse);
     Values::of([&](int i) { return whole.values[i] * whole.mass.normaliser(); }).store(in(p.out));
-    if (column == 0 && p.lse != 0) ptx::write(reinterpret_cast<float*>(p.lse) + row, whole.mass.log());
+    if (column == 0 && p.lse != 0)
+      ptx::write(reinterpret_cast<float*>(p.lse) + row, whole.mass.log());
   }
 }
 

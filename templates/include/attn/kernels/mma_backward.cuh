@@ -39,7 +39,8 @@ template <class Config, class Tile, Gradient Of> class MmaBackward {
   template <int Rows> using VTile = SharedTile<Rows, kVBytes, kPanel>;
   static constexpr int kOwnedBytes = QkTile<Tile::kRows>::kBytes + VTile<Tile::kRows>::kBytes;
   static constexpr int kTermsOffset = QkTile<kStreamed>::kBytes + VTile<kStreamed>::kBytes;
-  // The terms take a whole number of 128-byte lines, so the second stage is swizzled like the first.
+  // The terms take a whole number of 128-byte lines, so the second stage is swizzled like the
+  // first.
   static constexpr int kStageBytes = kTermsOffset + kStreamed * sizeof(RowTerms);
 
   using Product = Accumulator<kWarpRows, kStreamed>;
@@ -53,7 +54,9 @@ template <class Config, class Tile, Gradient Of> class MmaBackward {
 
   // The owned tiles stay in registers as far as the sums leave room, and are otherwise read for
   // every streamed tile. `per_thread` is the registers that a warp's rows take for so many bytes.
-  static __host__ __device__ constexpr int per_thread(int bytes) { return kWarpRows * round_up(bytes, 32) / 128; }
+  static __host__ __device__ constexpr int per_thread(int bytes) {
+    return kWarpRows * round_up(bytes, 32) / 128;
+  }
   static constexpr int kSpareRegisters =
       (Config::kBias || Config::kAlibi || Config::kDropout ? 160 : 192) -
       per_thread(2 * (kMakesQk * kQkBytes + kMakesV * kVBytes) + 4 * (1 + kMakesQk) * kStreamed);
@@ -66,7 +69,8 @@ template <class Config, class Tile, Gradient Of> class MmaBackward {
   static constexpr int kSharedBytes = kOwnedBytes + 2 * kStageBytes;
 
   static ATTN_DEVICE void run(const Params& p, const BackwardParams& b) {
-    const Work work = Work::at<Config::kLayout, kOwnsKeys ? Axis::keys : Axis::queries>(blockIdx.x, p);
+    const Work work =
+        Work::at<Config::kLayout, kOwnsKeys ? Axis::keys : Axis::queries>(blockIdx.x, p);
     if (work.rows == 0) return;
     MmaBackward kernel(p, b, work);
     if (work.sequence.sound) {
@@ -122,7 +126,13 @@ template <class Config, class Tile, Gradient Of> class MmaBackward {
       for (int i = 0; i < heads; ++i) stream(walk, work_.first_head * heads + i);
     }
     if constexpr (kMakesQk) store(d_qk_, p_.scoring.scale, d_qk());
-    if constexpr (kMakesV) store(d_v_, Config::kDropout ? p_.dropout.gain : 1.f, b_.d_v);
+    if constexpr (kMakesV)
+      store(d_v_, Config::kDropout ? p_.dropout.gain / early_gain() : 1.f, b_.d_v);
+  }
+
+  /// What of dropout's gain a weight gets before it is rounded: all, if that fits f16.
+  ATTN_DEVICE float early_gain() const {
+    return Config::kDropout ? fminf(p_.dropout.gain, 32768.f) : 1.f;
   }
 
   ATTN_DEVICE void load_owned() {
@@ -162,8 +172,9 @@ template <class Config, class Tile, Gradient Of> class MmaBackward {
       qk_loader.template fetch<true>(rows, stage);
       v_loader.template fetch<true>(rows, stage);
       if (kOwnsKeys && threadIdx.x < kStreamed) {
-        ptx::copy_pair_async_or_zero(stages() + stage + kTermsOffset + threadIdx.x * sizeof(RowTerms),
-                                     terms + i64(first) * sizeof(RowTerms), int(threadIdx.x) < rows);
+        ptx::copy_pair_async_or_zero(
+            stages() + stage + kTermsOffset + threadIdx.x * sizeof(RowTerms),
+            terms + i64(first) * sizeof(RowTerms), int(threadIdx.x) < rows);
       }
       ptx::commit_copies();
     };
@@ -203,7 +214,7 @@ template <class Config, class Tile, Gradient Of> class MmaBackward {
     multiply_sides<Config::kQkDim, kHoldsQk>(scores, own_qk_, 0, stage);
     if constexpr (kMakesQk) {
       multiply_sides<Config::kVDim, kHoldsV>(d_scores, own_v_, QkTile<Tile::kRows>::kBytes,
-                                    stage + QkTile<kStreamed>::kBytes);
+                                             stage + QkTile<kStreamed>::kBytes);
     }
     u32 kept = 0;
     if constexpr (Config::kDropout) {
@@ -233,7 +244,7 @@ template <class Config, class Tile, Gradient Of> class MmaBackward {
       const float probability = ptx::exp2(ptx::minimum(exponent, 0.f));
       if (kMakesQk) d_scores.at(r, c) *= probability;
       const bool is_kept = !Config::kDropout || (kept >> (r * Scores::kColumns + c) & 1);
-      scores.at(r, c) = is_kept ? probability : 0.f;
+      scores.at(r, c) = is_kept ? probability * early_gain() : 0.f;
     });
 
     // 4. The gradients.
@@ -266,10 +277,9 @@ template <class Config, class Tile, Gradient Of> class MmaBackward {
   }
 
   // The owned tile at one offset, times the transpose of the streamed tile at the other.
-  template <int Dim, bool IsHeld> ATTN_DEVICE void multiply_sides(Product& result,
-                                                                  Fragments<Dim>& owned,
-                                                                  u32 owned_offset,
-                                                                  u32 streamed_offset) const {
+  template <int Dim, bool IsHeld>
+  ATTN_DEVICE void multiply_sides(Product& result, Fragments<Dim>& owned, u32 owned_offset,
+                                  u32 streamed_offset) const {
     result.fill(0.f);
     ATTN_UNROLL
     for (int d = 0; d < divide_up(Dim, 16); ++d) {
@@ -300,7 +310,8 @@ template <class Config, class Tile, Gradient Of> class MmaBackward {
   }
 
   // Each warp has a share of the owned tiles' memory, which nothing reads any more.
-  template <class Result> ATTN_DEVICE void store(Result& result, float factor, const Tensor& to) const {
+  template <class Result>
+  ATTN_DEVICE void store(Result& result, float factor, const Tensor& to) const {
     static_assert(Staging<Result>::kBytes <= kOwnedBytes / kWarps);
     for_each_value<Result>([&](int r, int c) { result.at(r, c) *= factor; });
     store_rows<Element>(result, {ptx::dynamic_shared_base() + warp_ * (kOwnedBytes / kWarps)},

@@ -32,7 +32,8 @@ template <class Config, int Rows, int Keys> class BlockScales {
     if constexpr (kIsUsed) {
       ATTN_UNROLL
       for (int n = 0; n < Keys / 8; ++n) {
-        k_[n] = ptx::read<RowScales>(locate_row(p_.k_scale, first_key + 8 * n + ptx::lane() / 4, 1));
+        k_[n] =
+            ptx::read<RowScales>(locate_row(p_.k_scale, first_key + 8 * n + ptx::lane() / 4, 1));
       }
     }
   }

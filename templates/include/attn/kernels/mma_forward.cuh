@@ -35,7 +35,7 @@ template <class Config, class Tile> class MmaForward {
   using KTile = SharedTile<Tile::kKeys, kKBytes, kPanel>;
   using VTile = SharedTile<Tile::kKeys, kVBytes, kPanel>;
   // In latent attention V is the start of K. It is then read once, and K takes both buffers.
-  static constexpr bool kLatent = Config::kQkDim > Config::kVDim && Tile::kColumnWarps > 1;
+  static constexpr bool kLatent = Config::kQkDim > Config::kVDim&& Tile::kColumnWarps > 1;
 
   using Qk = QkProduct<Config, QTile, KTile, kWarpRows, kWarpKeys>;
   using Weigher = attn::Weigher<Config, typename Qk::Scores>;
@@ -114,15 +114,18 @@ template <class Config, class Tile> class MmaForward {
 
   ATTN_DEVICE void attend() {
     if (!walk_.is_empty()) {
-      TileCopier<QTile, Tile::kThreads>(q_tile()).gather(work_.rows - work_.first_row, [&](int row) {
-        return work_.sequence.locate_query(p_.q, work_.query(p_, work_.first_row + row));
-      });
+      TileCopier<QTile, Tile::kThreads>(q_tile()).gather(
+          work_.rows - work_.first_row, [&](int row) {
+            return work_.sequence.locate_query(p_.q, work_.query(p_, work_.first_row + row));
+          });
       fetch_k<true>(walk_.all.begin, 0);
       await_tiles();
       qk_.template take_q<Tile::kThreads>(q_tile());
 
       // An interior tile also fetches a whole tile of K behind it.
-      const auto visit = [&](auto boundary, int key) { attend_tile<decltype(boundary)::kValue>(key); };
+      const auto visit = [&](auto boundary, int key) {
+        attend_tile<decltype(boundary)::kValue>(key);
+      };
       walk_.template for_each<Tile::kKeys>(visit, !kWarpsPart || first_row() < work_.rows);
     }
     write_results();

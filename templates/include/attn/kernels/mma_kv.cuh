@@ -11,7 +11,8 @@ namespace attn {
 template <class Config, class KTile, class VTile, int Threads> class ContiguousKv {
   // What was quantised lies in the workspace, one head after another.
   using Math = Arithmetic<Config>;
-  static constexpr bool kVWasCopied = Math::kInt8 && !kSame<typename Math::V, typename Config::Element>;
+  static constexpr bool kVWasCopied =
+      Math::kInt8 && !kSame<typename Math::V, typename Config::Element>;
 
  public:
   ATTN_DEVICE ContiguousKv(const Params& p, const Work& work, KTile k, VTile v, Range keys, int)

@@ -68,8 +68,8 @@ class PvProduct {
 
   // `is_needed` may say that all weights so far are 0. It is asked anew for each 32 columns: its
   // branches stop ptxas from starting so many of a tile's own sums that registers run out.
-  template <class IsNeeded> ATTN_DEVICE void add(const Weights& p, const Scales& scales,
-                                                 u32 v_offset, IsNeeded is_needed) {
+  template <class IsNeeded>
+  ATTN_DEVICE void add(const Weights& p, const Scales& scales, u32 v_offset, IsNeeded is_needed) {
     if constexpr (Math::kSumsByTile) {
       constexpr int kTogether = Rows * Width > 16 * 128 ? 4 / kStripBlocks : kStrips;
       ATTN_UNROLL

@@ -83,8 +83,8 @@ template <class Config, class QTile, class KTile, int Rows, int Keys> class QkPr
     ATTN_NO_UNROLL
     for (int i = threadIdx.x; i < QTile::kRows * kDepth; i += Threads) {
       const int row = i % QTile::kRows, chunk = i / QTile::kRows * 2;
-      const u32 first = tile.at(row, chunk % QTile::kPanelChunks) +
-                        QTile::step(0, chunk / QTile::kPanelChunks);
+      const u32 first =
+          tile.at(row, chunk % QTile::kPanelChunks) + QTile::step(0, chunk / QTile::kPanelChunks);
       const u32 second = first ^ sizeof(Chunk);
       const Chunk old[2] = {ptx::load_shared_chunk(first), ptx::load_shared_chunk(second)};
       Chunk even, odd;

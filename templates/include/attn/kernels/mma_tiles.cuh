@@ -17,8 +17,8 @@ struct Source {
   bool exists;
 };
 
-// A thread's addresses are worked out for a tile at the start of shared memory. The tile's own place
-// is a constant for each instruction to add, and tiles of one shape then share the registers.
+// A thread's addresses are worked out for a tile at the start of shared memory. The tile's own
+// place is a constant for each instruction to add, and tiles of one shape then share the registers.
 template <class Tile> ATTN_DEVICE u32 address_at_start(int row, int chunk) {
   return pin(Tile{ptx::dynamic_shared_base()}.at(row, chunk));
 }
@@ -39,10 +39,11 @@ template <class Tile, int Threads> class TileCopier {
   static ATTN_DEVICE int row() { return threadIdx.x / Tile::kPanelChunks; }
   static ATTN_DEVICE int byte() { return chunk() * sizeof(Chunk); }
 
-  ATTN_DEVICE explicit TileCopier(Tile tile) : to_(address_at_start<Tile>(row(), chunk())), place_(place_of(tile)) {}
+  ATTN_DEVICE explicit TileCopier(Tile tile)
+      : to_(address_at_start<Tile>(row(), chunk())), place_(place_of(tile)) {}
 
-  // Starts copying what `source_of(pass)` gives, to `offset` bytes past the tile. The rest of a last
-  // panel becomes zeros. Unless `Ragged`, every row exists.
+  // Starts copying what `source_of(pass)` gives, to `offset` bytes past the tile. The rest of a
+  // last panel becomes zeros. Unless `Ragged`, every row exists.
   template <bool Ragged, class SourceOf>
   ATTN_DEVICE void start(SourceOf source_of, u32 offset = 0) const {
     if (kPassRows * Tile::kPanelChunks < Threads && row() >= kPassRows) return;
@@ -54,7 +55,8 @@ template <class Tile, int Threads> class TileCopier {
         const u32 to = to_ + place_ + offset + Tile::step(pass * kPassRows, panel);
         const u8* from = source.chunk + panel * Tile::kPanelRowBytes;
         if (Ragged || !Tile::has(panel, Tile::kPanelChunks - 1)) {
-          ptx::copy_async_or_zero(to, from, (!Ragged || source.exists) && Tile::has(panel, chunk()));
+          ptx::copy_async_or_zero(to, from,
+                                  (!Ragged || source.exists) && Tile::has(panel, chunk()));
         } else {
           ptx::copy_async(to, from);
         }
@@ -154,7 +156,8 @@ template <class Tile, Operand Part> class BlockReader {
   u32 place_;
 };
 
-// Adds left * right to the 16 columns of `result` from 16 * `across`, or to the 8 that it has there.
+// Adds left * right to the 16 columns of `result` from 16 * `across`, or to the 8 that it has
+// there.
 template <class Element, class Result, int Blocks>
 ATTN_DEVICE void multiply_blocks(Result& result, int across, const u32 (&left)[Blocks][4],
                                  const u32 (&right)[4]) {

@@ -47,12 +47,14 @@ template <class Config, int TileKeys> class Quantise {
       for (int i = 0; i < 8; ++i) own[i].add({k[i], fabsf(v[i])});
     }
     ATTN_UNROLL
-    for (int i = 0; i < 8; ++i) of_rows[threadIdx.x / kRowLanes][i][threadIdx.x % kRowLanes] = own[i];
+    for (int i = 0; i < 8; ++i)
+      of_rows[threadIdx.x / kRowLanes][i][threadIdx.x % kRowLanes] = own[i];
     __syncthreads();
     if (threadIdx.x >= kDim) return;
     Summary whole{};
     ATTN_UNROLL
-    for (int row = 0; row < kPassRows; ++row) whole.add(of_rows[row][threadIdx.x % 8][threadIdx.x / 8]);
+    for (int row = 0; row < kPassRows; ++row)
+      whole.add(of_rows[row][threadIdx.x % 8][threadIdx.x / 8]);
     ptx::write(of_tile(to.summaries, work) + threadIdx.x * sizeof(Summary), whole);
   }
 
@@ -64,7 +66,8 @@ template <class Config, int TileKeys> class Quantise {
     const int head = blockIdx.x - index * p.schedule.packs.value;
     const Sequence sequence = Sequence::read<Config::kLayout>(p.batch, index);
     if (!sequence.sound) return;
-    const int team = threadIdx.x / kChannels, channel = blockIdx.y * kChannels + threadIdx.x % kChannels;
+    const int team = threadIdx.x / kChannels,
+              channel = blockIdx.y * kChannels + threadIdx.x % kChannels;
     Summary whole{};
     _Pragma("unroll 8") for (int tile = team; tile < divide_up(sequence.kv.len, TileKeys);
                              tile += kTeams) {
@@ -126,8 +129,9 @@ template <class Config, int TileKeys> class Quantise {
                              ptx::sum_over<kRowLanes>(shift)};
       if (row(work, pass) >= work.rows) continue;
       const float inverse = ptx::reciprocal(found.scale);
-      Run<s8, 8>::of([&](int i) { return q[i] * inverse; })
-          .store(work.sequence.locate_query(to.q, query) + 8 * lane());
+      Run<s8, 8>::of([&](int i) {
+        return q[i] * inverse;
+      }).store(work.sequence.locate_query(to.q, query) + 8 * lane());
       if (lane() == 0) ptx::write(work.sequence.locate_query(p.q_scale, query), found);
     }
   }
@@ -149,7 +153,8 @@ template <class Config, int TileKeys> class Quantise {
     using V = typename Arithmetic<Config>::V;
     if constexpr (!kSame<V, typename Config::Element>) {
       float inverse[8];
-      const Channels scale = kFp8 ? Channels::of(p.v_scale, work.sequence, work.first_head) : Channels{};
+      const Channels scale =
+          kFp8 ? Channels::of(p.v_scale, work.sequence, work.first_head) : Channels{};
       ATTN_UNROLL
       for (int i = 0; i < 8; ++i) {
         inverse[i] = !kFp8 ? 1.f : scale[i] >= 0x1p-120f ? ptx::reciprocal(scale[i]) : 0.f;
@@ -162,7 +167,9 @@ template <class Config, int TileKeys> class Quantise {
     }
   }
 
-  static ATTN_DEVICE bool has_rows(const Work& work) { return work.sequence.sound && work.rows > 0; }
+  static ATTN_DEVICE bool has_rows(const Work& work) {
+    return work.sequence.sound && work.rows > 0;
+  }
   static ATTN_DEVICE int lane() { return threadIdx.x % kRowLanes; }
 
   // Warp w has rows 2w and 2w + 1 of every eight.

@@ -148,10 +148,10 @@ template <class Config, class Tile> class Consumer16 {
     const bool leads = threadIdx.x % ptx::kWarpgroupSize == 0;
     if (leads && first_row() < work_.rows) {
       const Sequence& sequence = work_.sequence;
-      for_each_box(
-          tile,
-          corner<Config::kLayout, kConsumerRows>(sequence, sequence.q, work_.first_head, first_row()),
-          [&](u32 address, ptx::Corner at) { ptx::store_box(&out, at, address); });
+      for_each_box(tile,
+                   corner<Config::kLayout, kConsumerRows>(sequence, sequence.q, work_.first_head,
+                                                          first_row()),
+                   [&](u32 address, ptx::Corner at) { ptx::store_box(&out, at, address); });
       ptx::wait_for_stores_to_read();
     }
     supply_.q.release(leads);

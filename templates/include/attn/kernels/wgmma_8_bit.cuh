@@ -50,8 +50,9 @@ template <class Config, class Tile> class Consumer8 {
     weigher_.template weigh<Boundary>(scores, extras, key,
                                       [&](int r, float factor) { factors[r] = factor; });
     const Output sums = multiply_pv(scores);
-    for_each_value<Output>(
-        [&](int r, int c) { output_.at(r, c) = fmaf(output_.at(r, c), factors[r], sums.at(r, c)); });
+    for_each_value<Output>([&](int r, int c) {
+      output_.at(r, c) = fmaf(output_.at(r, c), factors[r], sums.at(r, c));
+    });
   }
 
   ATTN_DEVICE Scores multiply_qk() {

@@ -93,7 +93,8 @@ template <class Config, class Tile> class Supply {
   // of each 16 channels the even ones come first.
   ATTN_DEVICE void turn_v(Range keys, int index) {
     constexpr int kKeyBlocks = Tile::kKeys / 16 / kTurningWarps;
-    const BlockReader<VTile, Operand::bytes_by_depth> reader({ptx::dynamic_shared_base()}, 16 * kKeyBlocks * index);
+    const BlockReader<VTile, Operand::bytes_by_depth> reader({ptx::dynamic_shared_base()},
+                                                             16 * kKeyBlocks * index);
     ATTN_NO_UNROLL
     for (int key = keys.begin; key < keys.end; key += Tile::kKeys) {
       const VTile from = v.acquire();

@@ -1,0 +1,93 @@
+//! Reading a kernel's main loop out of its machine code.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::Finish;
+
+/// An entry point's loop over interior tiles, which is the leanest that holds tensor work.
+pub(crate) struct MainLoop {
+    pub(crate) counts: Value,
+    /// The opcodes from its top to its backward branch.
+    pub(crate) opcodes: Vec<String>,
+}
+
+impl MainLoop {
+    pub(crate) fn of(cubin: &Path, entry: &str) -> Self {
+        let path = xtask::tools::path_with_disassemblers().unwrap();
+        let mut python = xtask::tools::python().unwrap();
+        let report = python
+            .arg(xtask::root().join("tools/sass_loop.py"))
+            .arg(cubin)
+            .arg("--json")
+            .env("PATH", &path)
+            .exits(0)
+            .json();
+        let kernel = report.as_array().unwrap().iter().find(|kernel| kernel["kernel"] == entry);
+        let counts = kernel.unwrap()["loops"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .min_by_key(|counts| counts["hot_per_mma_eq"].as_f64().map(|hot| (1e3 * hot) as u64))
+            .unwrap()
+            .clone();
+        let listing = Command::new("cuobjdump")
+            .args(["-sass", "-fun", entry])
+            .arg(cubin)
+            .env("PATH", &path)
+            .exits(0)
+            .out;
+        let opcode = |line: &str| {
+            Some(
+                line.trim()
+                    .strip_prefix("/*")?
+                    .split_once("*/")?
+                    .1
+                    .split_whitespace()
+                    .find(|word| !word.starts_with('@'))?
+                    .to_owned(),
+            )
+        };
+        let [start, total] = ["start", "total"].map(|name| counts[name].as_u64().unwrap() as usize);
+        Self {
+            opcodes: listing.lines().filter_map(opcode).skip(start / 16).take(total).collect(),
+            counts,
+        }
+    }
+
+    pub(crate) fn figures(&self) -> [f64; 3] {
+        ["hot_per_mma_eq", "net_per_mma_eq", "ldsm_per_mma"]
+            .map(|figure| self.counts[figure].as_f64().unwrap())
+    }
+
+    /// Loads and stores of spilled registers.
+    pub(crate) fn spills(&self) -> u64 {
+        self.counts["counts"]["local"].as_u64().unwrap()
+    }
+
+    pub(crate) fn on_usual_path(&self, prefix: &str) -> u64 {
+        let mnemonics = self.counts["hot_mnemonics"].as_object().unwrap();
+        mnemonics
+            .iter()
+            .filter(|(name, _)| name.starts_with(prefix))
+            .filter_map(|(_, count)| count.as_u64())
+            .sum()
+    }
+
+    /// For each commit of async copies, the MMAs before the next wait.
+    pub(crate) fn overlaps(&self) -> Vec<usize> {
+        let after = |commit: usize| {
+            self.opcodes
+                .iter()
+                .cycle()
+                .skip(commit)
+                .take(self.opcodes.len())
+                .take_while(|op| !op.starts_with("DEPBAR"))
+        };
+        let commits =
+            (0..self.opcodes.len()).filter(|&index| self.opcodes[index].starts_with("LDGDEPBAR"));
+        commits.map(|commit| after(commit).filter(|op| op.starts_with("HMMA")).count()).collect()
+    }
+}

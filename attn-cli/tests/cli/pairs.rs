@@ -1,0 +1,150 @@
+//! Every pair of options that the rules allow together, against the reference.
+
+use std::collections::BTreeSet;
+
+use attn_spec::rules::Facts;
+use attn_spec::{Config, Key, Plan, Settings, Status, Variant, Variants, Version};
+
+use crate::support::{Finish, Scratch};
+
+const FLAG: &[&str] = &["", "true"];
+
+/// The values of each axis. One that names keys of its own stands for them together.
+type Axes<'a> = &'a [(&'a str, &'a [&'a str])];
+
+const SCORES: Axes = &[
+    ("mask", &["none", "causal", "causal_top_left", "window"]),
+    ("layout", &["dense", "varlen", "paged"]),
+    ("softmax", &["vanilla", "off_by_one", "learnable"]),
+    ("softcap", FLAG),
+    ("alibi", FLAG),
+    ("bias", FLAG),
+    ("dropout", FLAG),
+    ("max_logit", FLAG),
+    ("split_kv", FLAG),
+];
+
+fn is_built(settings: Settings, arch: &str) -> Option<Config> {
+    let axes = settings.iter().map(|(key, value)| (key, vec![value])).collect();
+    let variants =
+        Variants { variants: vec![Variant { axes, ..Variant::default() }], ..Variants::default() };
+    let plan = Plan::new(&variants, &arch.parse().unwrap(), Version::PINNED_TOOLKIT).unwrap();
+    (plan.cells[0].status() == Status::Built).then_some(plan.cells[0].config)
+}
+
+/// Few configs that hold every pair of values which any of many random, allowed configs has.
+fn cover(axes: Axes, arch: &str) -> Vec<Config> {
+    let mut random = fastrand::Rng::with_seed(5);
+    let mut draw = |_| {
+        // Many options are refused in many modes, so some draws have few.
+        let plainness = random.f64();
+        let picks: Vec<usize> = (axes.iter().enumerate())
+            .map(|(i, (_, values))| {
+                if i + SCORES.len() >= axes.len() && random.f64() < plainness {
+                    0
+                } else {
+                    random.usize(..values.len())
+                }
+            })
+            .collect();
+        let word = |(&(key, values), &pick): (&(&str, &[&str]), &usize)| match values[pick] {
+            value if value.is_empty() || value.contains('=') => format!("{value} "),
+            value => format!("{key}={value} "),
+        };
+        let facts: Facts = axes.iter().zip(&picks).map(word).collect::<String>().parse().unwrap();
+        let pairs = (0..picks.len())
+            .flat_map(|a| (0..a).map(move |b| (a, b)))
+            .map(|(a, b)| [a, picks[a], b, picks[b]]);
+        Some((is_built(facts.settings, arch)?, pairs.collect::<Vec<_>>()))
+    };
+    let allowed: Vec<_> = (0..6000).filter_map(&mut draw).collect();
+    let mut open: BTreeSet<_> = allowed.iter().flat_map(|(_, pairs)| pairs).collect();
+    let mut chosen = Vec::new();
+    while !open.is_empty() {
+        let (config, pairs) = allowed
+            .iter()
+            .max_by_key(|(_, pairs)| pairs.iter().filter(|pair| open.contains(pair)).count())
+            .unwrap();
+        pairs.iter().for_each(|pair| _ = open.remove(pair));
+        chosen.push(*config);
+    }
+    chosen
+}
+
+fn every_pair_agrees(gpu: &str, arch: &str, own: Axes) {
+    let configs = cover(&[own, SCORES].concat(), arch);
+    let line = |(index, config): (usize, &Config)| {
+        let settings = config
+            .essentials()
+            .iter()
+            .chain([(Key::OutDtype, config.get(Key::OutDtype))])
+            .collect::<Settings>();
+        format!("  v{index}: {{ {} }}\n", settings.to_yaml())
+    };
+    let lines: String = configs.iter().enumerate().map(line).collect();
+    println!("{} kernels:\n{lines}", configs.len());
+    let scratch = Scratch::new(&format!("version: 1\nvariants:\n{lines}"));
+    let wanted = format!("{} passed, 0 failed", configs.len());
+    scratch.attn(&format!("sim --gpu {gpu} --seed 1 -- attn selftest")).exits(0).prints(&wanted);
+}
+
+#[test]
+fn in_16_bits_on_mma_sync_forward_and_backward() {
+    let head_dims = ["24", "64", "72", "128", "192/128", "256", "576/512"];
+    every_pair_agrees(
+        "l4",
+        "8.9",
+        &[("dtype", &["f16", "bf16"]), ("head_dim", &head_dims), ("backward", FLAG)],
+    );
+}
+
+#[test]
+fn in_each_narrow_mode_on_mma_sync() {
+    let modes = [
+        "dtype=f16 accum=fp16",
+        "dtype=f16 accum=fp16+fp32",
+        "dtype=bf16 kv_dtype=e4m3",
+        "dtype=bf16 quant=int8_f16",
+        "dtype=f16 quant=int8_f16 accum=fp16",
+        "dtype=f16 quant=int8_fp8",
+        "dtype=bf16 quant=int8_fp8 accum=fp32+fp16",
+        "dtype=e4m3 out_dtype=e4m3",
+        "dtype=mxfp8 out_dtype=bf16",
+    ];
+    every_pair_agrees("rtx5090", "12.0", &[("mode", &modes), ("head_dim", &["64", "128"])]);
+}
+
+#[test]
+fn on_wgmma() {
+    let modes = [
+        "dtype=f16",
+        "dtype=bf16",
+        "dtype=e4m3 out_dtype=bf16",
+        "dtype=f16 quant=int8_fp8 accum=fp32+fp32",
+    ];
+    every_pair_agrees(
+        "h100",
+        "9.0a",
+        &[("family", &["wgmma"]), ("mode", &modes), ("head_dim", &["64", "128", "192/128", "256"])],
+    );
+}
+
+#[test]
+fn on_the_portable_family() {
+    every_pair_agrees(
+        "t4",
+        "7.5",
+        &[
+            ("family", &["portable"]),
+            ("dtype", &["f32", "f16", "bf16"]),
+            ("head_dim", &["1", "50", "33/135"]),
+        ],
+    );
+}
+
+#[test]
+fn the_sink_gradient_is_right_for_packed_sequences_at_each_head_dim() {
+    let variant = "dtype: f16, head_dim: [40, 64, 72, 80, 96, 128, 160, 256], layout: varlen, softmax: learnable, backward: true";
+    let scratch = Scratch::new(&format!("version: 1\nvariants:\n  sinks: {{ {variant} }}\n"));
+    scratch.attn("sim --gpu a100 -- attn selftest").exits(0).prints("8 passed, 0 failed");
+}

@@ -1,0 +1,16 @@
+# Every kind of kernel that attn has, for selftest. What a GPU lacks is refused, and left out.
+version: 1
+
+variants:
+  dense: { dtype: [f16, bf16], head_dim: [64, 128, 256], mask: [none, causal] }
+  packed: { dtype: bf16, head_dim: [128, 192/128], mask: window, layout: varlen, softmax: learnable, softcap: true, max_logit: true }
+  paged: { dtype: bf16, head_dim: [72, 128, 576/512], mask: causal, layout: paged, split_kv: true }
+  scores: { dtype: f16, head_dim: 64, mask: causal_top_left, alibi: true, bias: true, softmax: off_by_one }
+  portable: { dtype: [f32, bf16], head_dim: 50, mask: causal, layout: paged, split_kv: true, family: portable }
+  f16_sums: { dtype: f16, head_dim: 128, accum: [fp16, fp16+fp32] }
+  int8_f16: { dtype: bf16, head_dim: 128, quant: int8_f16, accum: [fp32, fp16, fp16+fp32] }
+  int8_fp8: { dtype: f16, head_dim: [64, 128], quant: int8_fp8, accum: [fp32, fp32+fp32, fp32+fp16], layout: varlen, mask: causal }
+  fp8: { dtype: [e4m3, mxfp8], out_dtype: [bf16, e4m3], head_dim: 128, split_kv: true }
+  fp8_cache: { dtype: [f16, bf16], kv_dtype: e4m3, head_dim: 128, mask: causal, layout: paged, split_kv: true }
+  training: { dtype: bf16, head_dim: [64, 128, 256], mask: causal, backward: true }
+  dropout: { dtype: f16, head_dim: 80, mask: window, layout: varlen, softmax: learnable, dropout: true, backward: true }
