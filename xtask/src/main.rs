@@ -1,5 +1,7 @@
 //! Development tasks.
 
+mod apart;
+mod api;
 mod bundle;
 mod demo;
 
@@ -22,10 +24,16 @@ enum Task {
     },
     /// Run the tests that need micromamba, for CUDA 12.4 and sccache
     TestConda,
+    /// Run attn-candle's tests in the simulator, without most of candle's own kernels
+    TestCandle,
+    /// Fetch SmolLM2, and check in the simulator that the kernels generate the right text
+    TestModel,
     /// Check formatting and lints of Rust, CUDA and Python
     Lint,
     /// Format the code, and rewrite the files that are made from it
     Generate,
+    /// Add what has become public to the listings in api/
+    ListApi,
     /// Make a folder that checks and times the kernels on a machine with a GPU
     GpuBundle {
         /// Where to put it [default: target/gpu-bundle]
@@ -40,8 +48,11 @@ fn main() -> Result<()> {
         Task::Test { quick: true } => test(""),
         Task::Test { quick: false } => test("").and(test("--test slow -- --test-threads 1")),
         Task::TestConda => test("--test conda"),
+        Task::TestCandle => apart::test_candle(),
+        Task::TestModel => apart::test_model(),
         Task::Lint => lint(),
         Task::Generate => generate(),
+        Task::ListApi => api::extend(),
         Task::GpuBundle { out } => {
             bundle::make(&out.unwrap_or_else(|| xtask::target().join("gpu-bundle")))
         }
@@ -65,6 +76,8 @@ fn lint() -> Result<()> {
     // A target that `cargo test` leaves out is not among "all targets" either.
     run(&mut cargo("clippy --locked --workspace --test slow --test conda -- -D warnings"))?;
     run(cargo("doc --locked --workspace --no-deps --lib").env("RUSTDOCFLAGS", "-D warnings"))?;
+    apart::lint()?;
+    api::check()?;
     run(tools::linter("clang-format")?
         .args(["--dry-run", "--Werror"])
         .args(files(&root().join("templates"), "cuh")?))?;
@@ -78,6 +91,7 @@ fn lint() -> Result<()> {
 
 fn generate() -> Result<()> {
     run(&mut cargo("fmt --all"))?;
+    apart::format()?;
     for (path, text) in generated::files()? {
         if std::fs::read_to_string(&path).ok().as_ref() != Some(&text) {
             attn_build::files::write_whole(&path, text.as_bytes())?;

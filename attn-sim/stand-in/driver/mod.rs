@@ -20,12 +20,12 @@ macro_rules! api {
     };
 }
 
+mod absent;
 mod context;
 mod cubin;
 mod device;
 mod graph;
 mod launch;
-mod libraries;
 mod memory;
 mod module;
 mod pointer;

@@ -1,8 +1,10 @@
-//! As much of cuBLAS and cuRAND as a framework needs to start. The real ones cannot run on a stand-in
-//! driver. Their handles can be made and set up, and anything that would compute fails.
+//! Functions that are not simulated, exported so that a program which links them can start.
+//!
+//! The real cuBLAS and cuRAND cannot run on a stand-in driver. Frameworks make their handles at once,
+//! so that much succeeds.
 
 use super::pointer::Out;
-use super::records;
+use super::{Status, records};
 
 const CUBLAS_NOT_SUPPORTED: u32 = 15;
 const CURAND_ARCH_MISMATCH: u32 = 204;
@@ -20,7 +22,7 @@ macro_rules! ignoring_arguments {
 }
 
 fn refuse(name: &str, status: u32) -> u32 {
-    records::tell(format_args!("{name} is not simulated; do this step on the CPU"));
+    records::tell(format_args!("{name} is not simulated"));
     status
 }
 
@@ -34,9 +36,20 @@ ignoring_arguments! {
 
     cublasGemmEx cublasGemmStridedBatchedEx cublasHgemm cublasHgemmStridedBatched cublasSgemm_v2
     cublasSgemmStridedBatched cublasDgemm_v2 cublasDgemmStridedBatched cublasSgemv_v2 cublasDgemv_v2
+    cublasSasum_v2 cublasDasum_v2 cublasGemmGroupedBatchedEx cublasGetPointerMode_v2
     => |name| refuse(name, CUBLAS_NOT_SUPPORTED);
 
     curandGenerate curandGenerateUniform curandGenerateUniformDouble curandGenerateNormal
     curandGenerateNormalDouble curandGenerateLogNormal curandGenerateLogNormalDouble
+    curandGenerateLongLong curandGeneratePoisson
     => |name| refuse(name, CURAND_ARCH_MISMATCH);
+
+    cuCtxGetCacheConfig cuCtxSetCacheConfig cuCtxGetLimit cuCtxSetLimit cuImportExternalMemory
+    cuExternalMemoryGetMappedBuffer cuDestroyExternalMemory cuDeviceGetDefaultMemPool cuDeviceGetMemPool
+    cuDeviceSetMemPool cuMemPoolCreate cuMemPoolDestroy cuMemPoolGetAttribute cuMemPoolSetAttribute
+    cuMemPoolTrimTo cuMemAllocFromPoolAsync cuMemAllocManaged cuMemAdvise_v2 cuMemPrefetchAsync_v2
+    cuStreamAttachMemAsync cuGraphClone cuLaunchCooperativeKernel cuLaunchHostFunc cuProfilerStart
+    cuProfilerStop cuOccupancyAvailableDynamicSMemPerBlock cuOccupancyMaxActiveClusters
+    cuOccupancyMaxPotentialBlockSize cuOccupancyMaxPotentialBlockSizeWithFlags cuOccupancyMaxPotentialClusterSize
+    => |name| refuse(name, Status::NotSupported as u32);
 }

@@ -1,0 +1,217 @@
+//! The forward and backward passes on tensors, whatever their kernel's type.
+
+use std::sync::Arc;
+
+use attn::Dtype;
+use attn::cudarc::driver::DevicePtrMut;
+use attn_runtime::catalogue::{self, Listed};
+use attn_runtime::engine::Engine;
+use attn_runtime::request::{Array, ByRole, Gradients, Options, Request, Role};
+use candle_core::{DType, Result, Tensor};
+
+use crate::error::{invalid, wrap};
+use crate::memory::{Inputs, Output, attn_dtype, cuda_device};
+
+/// Where a call's kernel comes from.
+#[derive(Clone)]
+pub(crate) enum Kernels {
+    Annotated(Arc<Engine>),
+    #[cfg_attr(not(feature = "default-variants"), expect(dead_code))]
+    AnyOf(&'static [Listed]),
+}
+
+/// Everything that a call was given.
+#[derive(Clone)]
+pub(crate) struct Attention {
+    kernels: Kernels,
+    pub(crate) qkv: [Tensor; 3],
+    /// `[batch, heads, queries, keys]`.
+    pub(crate) bias: Option<Tensor>,
+    pub(crate) arrays: ByRole<Tensor>,
+    pub(crate) options: Options,
+    pub(crate) out_dtype: Option<DType>,
+}
+
+/// What the forward pass writes beside the output.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum Statistics {
+    None,
+    Lse,
+    LseAndMaxLogit,
+}
+
+/// The results of the forward pass.
+pub(crate) struct Forward {
+    pub(crate) out: Output,
+    pub(crate) statistics: Vec<Tensor>,
+}
+
+impl Attention {
+    pub(crate) fn new(kernels: Kernels, qkv: [&Tensor; 3]) -> Self {
+        let (arrays, options) = Default::default();
+        Self { kernels, qkv: qkv.map(Tensor::clone), bias: None, arrays, options, out_dtype: None }
+    }
+
+    pub(crate) fn give(&mut self, role: Role, tensor: &Tensor) {
+        self.arrays[role] = Some(tensor.clone());
+    }
+
+    pub(crate) fn forward(&self, statistics: Statistics) -> Result<Forward> {
+        let bias = self.bias_by_token()?;
+        let (inputs, mut request) = self.request(bias.as_ref())?;
+        let engine = self.engine(&inputs, &mut request)?;
+        let dtype = self.out_dtype(&engine, &request)?;
+
+        let [q, _, v] = &self.qkv;
+        let out_dims = [&q.dims()[..q.rank() - 1], &v.dims()[v.rank() - 1..]].concat();
+        let out = Output::new(inputs.device, &out_dims, dtype, self.is_dense())?;
+        request.out = out.operand()?;
+
+        let (lse_dims, heads) = (lse_dims(q), q.dims()[q.rank() - 2]);
+        let wanted = [(Role::Lse, &lse_dims[..]), (Role::MaxLogit, &[heads])];
+        let mut outputs = Vec::new();
+        for (role, dims) in &wanted[..statistics as usize] {
+            let output = Output::new(inputs.device, dims, Dtype::F32, self.is_dense())?;
+            request.arrays[*role] = Some(output.array());
+            outputs.push(output);
+        }
+        launch(&engine, inputs, request)?;
+        Ok(Forward { out, statistics: outputs.into_iter().map(Output::into_tensor).collect() })
+    }
+
+    /// The gradients of Q, K and V, and then of the sinks if there are any.
+    pub(crate) fn backward(
+        &self,
+        out: &Tensor,
+        lse: &Tensor,
+        d_out: &Tensor,
+    ) -> Result<Vec<Tensor>> {
+        let constants = [("the bias", &self.bias), ("alibi_slopes", &self.arrays[Role::Slopes])];
+        for (name, constant) in constants {
+            if constant.as_ref().is_some_and(Tensor::track_op) {
+                return Err(invalid!(
+                    "attn gives no gradient for {name}; pass it through `detach`"
+                ));
+            }
+        }
+        let (bias, d_out) = (self.bias_by_token()?, d_out.contiguous()?);
+        let (mut inputs, mut request) = self.request(bias.as_ref())?;
+        request.options.splits = None;
+        request.out = inputs.operand("the output", out)?;
+        request.arrays[Role::Lse] = Some(inputs.array(Role::Lse, lse)?);
+        let (d_out, of_inputs) =
+            (inputs.operand("d_out", &d_out)?, [request.q, request.k, request.v]);
+        request.gradients = Some(Gradients { d_out, of_inputs });
+        let engine = self.engine(&inputs, &mut request)?;
+
+        let mut gradients = Vec::new();
+        for (tensor, operand) in self.qkv.iter().zip(of_inputs) {
+            gradients.push(Output::new(
+                inputs.device,
+                tensor.dims(),
+                operand.dtype,
+                self.is_dense(),
+            )?);
+        }
+        let of_inputs = [gradients[0].operand()?, gradients[1].operand()?, gradients[2].operand()?];
+        request.gradients = Some(Gradients { d_out, of_inputs });
+        if let Some(sinks) = &self.arrays[Role::Sinks] {
+            gradients.push(Output::new(inputs.device, sinks.dims(), Dtype::F32, false)?);
+            request.arrays[Role::DSinks] = gradients.last().map(Output::array);
+        }
+        launch(&engine, inputs, request)?;
+        Ok(gradients.into_iter().map(Output::into_tensor).collect())
+    }
+
+    fn is_dense(&self) -> bool {
+        self.arrays[Role::QStarts].is_none()
+    }
+
+    /// As the engine takes it: `[batch, queries, heads, keys]`.
+    fn bias_by_token(&self) -> Result<Option<Tensor>> {
+        let by_token = |bias: &Tensor| match bias.rank() {
+            4 => bias.detach().transpose(1, 2),
+            _ => Err(invalid!(
+                "the bias is {:?}, and must be [batch, heads, queries, keys]",
+                bias.dims()
+            )),
+        };
+        self.bias.as_ref().map(by_token).transpose()
+    }
+
+    /// The request with Q standing in for the output.
+    fn request<'a>(&'a self, bias: Option<&'a Tensor>) -> Result<(Inputs<'a>, Request)> {
+        const DENSE: (usize, &str) = (4, "[batch, sequence, heads, dim]");
+        const PACKED: (usize, &str) = (3, "[tokens, heads, dim]");
+        const PAGES: (usize, &str) = (4, "[pages, page size, heads, dim]");
+        let (of_q, of_kv) = match (self.is_dense(), &self.arrays[Role::BlockTable]) {
+            (true, _) => (DENSE, DENSE),
+            (false, None) => (PACKED, PACKED),
+            (false, Some(_)) => (PACKED, PAGES),
+        };
+        let [q, k, v] = &self.qkv;
+        let mut inputs = Inputs::on(cuda_device("q", q.device())?);
+        let mut operand = |name, tensor: &'a Tensor, (rank, axes)| match tensor.rank() == rank {
+            true => inputs.operand(name, tensor),
+            false => Err(invalid!("{name} is {:?}, and must be {axes}", tensor.dims())),
+        };
+        let qkv = [operand("q", q, of_q)?, operand("k", k, of_kv)?, operand("v", v, of_kv)?];
+        let mut request = Request { options: self.options, ..Request::new(qkv, qkv[0]) };
+        request.bias = bias.map(|bias| inputs.operand("the bias", bias)).transpose()?;
+        for (role, tensor) in self.arrays.iter() {
+            request.arrays[role] = Some(inputs.array(role, tensor)?);
+        }
+        if let Some(table) = &self.arrays[Role::BlockTable] {
+            let wrong =
+                || invalid!("block_table is {:?}, and must be [sequences, pages]", table.dims());
+            request.options.table_width = table.dims2().map_err(|_| wrong())?.1;
+        }
+        Ok((inputs, request))
+    }
+
+    fn engine(&self, inputs: &Inputs, request: &mut Request) -> Result<Arc<Engine>> {
+        match &self.kernels {
+            Kernels::Annotated(engine) => Ok(engine.clone()),
+            Kernels::AnyOf(variants) => {
+                catalogue::find(variants, inputs.stream.context(), request).map_err(wrap)
+            }
+        }
+    }
+
+    fn out_dtype(&self, engine: &Engine, request: &Request) -> Result<Dtype> {
+        match self.out_dtype {
+            Some(dtype) => attn_dtype("out_dtype", dtype),
+            None if request.q.dtype != Dtype::E4m3 => Ok(request.q.dtype),
+            None => match engine.selector().out_dtypes(request)[..] {
+                // Selecting will say what is missing.
+                [] => Ok(request.q.dtype),
+                [only] => Ok(only),
+                ref several => {
+                    Err(invalid!("the output could be any of {several:?}; choose with `out_dtype`"))
+                }
+            },
+        }
+    }
+}
+
+/// `[batch, heads, queries]` or `[heads, tokens]`, for queries or an output that has 4 or 3 dims.
+pub(crate) fn lse_dims(rows: &Tensor) -> Vec<usize> {
+    let mut dims = rows.dims()[..rows.rank() - 1].to_vec();
+    dims.swap(rows.rank() - 3, rows.rank() - 2);
+    dims
+}
+
+/// Enqueues `request`, whose inputs came from `inputs` and whose outputs are live [`Output`]s.
+fn launch(engine: &Engine, inputs: Inputs, mut request: Request) -> Result<()> {
+    let stream = inputs.stream.clone();
+    let len = engine.selector().workspace_bytes(&request).map_err(wrap)?;
+    // SAFETY: kernels read nothing of a workspace that they have not written.
+    let mut workspace = (len > 0).then(|| unsafe { inputs.device.alloc::<u8>(len) }).transpose()?;
+    let pointer = workspace.as_mut().map(|workspace| workspace.device_ptr_mut(&stream));
+    request.arrays[Role::Workspace] = pointer.as_ref().map(|&(address, _)| Array { address, len });
+    // SAFETY: each input was checked against its storage, which is on this device and locked. Outputs
+    // and workspace were made to measure. cudarc frees all of them in the order of the stream.
+    unsafe { engine.launch(&stream, &request) }.map_err(wrap)?;
+    drop((pointer, inputs));
+    stream.context().check_err().map_err(wrap)
+}

@@ -1,0 +1,135 @@
+//! The typed call.
+
+use std::marker::PhantomData;
+
+use attn::signature::{Complete, Give, Takes, option};
+use attn::{Accum, Mask, Quant, Softmax, Splits};
+use attn_runtime::request::{Dropout, Role};
+use candle_core::{DType, Result, Tensor};
+
+use crate::attention::{Attention, Statistics};
+use crate::{Paged, Varlen, autograd};
+
+/// A call that is being put together, with the options of [`attn::Call`]. One that the kernel lacks
+/// is a type error, and so is leaving out one that it needs. Dtypes are checked when it runs.
+///
+/// Slopes, sinks and scales are contiguous `f32` tensors on the device of Q.
+#[must_use = "nothing runs until `run`"]
+pub struct Call<K, State> {
+    attention: Attention,
+    types: PhantomData<fn() -> (K, State)>,
+}
+
+/// Declares a method for each option, documented as `attn::Call`'s of that name. After `=>` comes the
+/// state that it leaves, if the option can be needed.
+macro_rules! options {
+    ($($(#[$doc:meta])* $option:ident: fn $name:ident $parameters:tt $(=> $next:ident)? |$call:ident| $body:expr;)+) => {$(
+        options!(@method $(#[$doc])* $option $name $parameters [$($next)?] $call $body);
+    )+};
+    (@method $(#[$doc:meta])* $option:ident $name:ident ($($parameter:ident: $type:ty),+) [$($next:ident)?] $call:ident $body:expr) => {
+        #[doc = concat!("As [`attn::Call::", stringify!($name), "`].")]
+        $(#[$doc])*
+        pub fn $name(self, $($parameter: $type),+) -> Call<K, options!(@state $option $($next)?)>
+        where
+            K: Takes<option::$option>,
+            $(State: Give<option::$option, $next: Sized>,)?
+        {
+            let mut $call = self.attention;
+            $body;
+            Call::new($call)
+        }
+    };
+    (@state $option:ident) => { State };
+    (@state $option:ident $next:ident) => { <State as Give<option::$option>>::$next };
+}
+
+impl<K, State> Call<K, State> {
+    pub(crate) fn new(attention: Attention) -> Self {
+        Self { attention, types: PhantomData }
+    }
+
+    options! {
+        /// Q, K and V are `[tokens, heads, dim]`.
+        Varlen: fn varlen(lengths: Varlen<'_>) => Next |call| lengths.give_to(&mut call);
+        /// Q is `[tokens, heads, dim]`, and K and V are `[pages, page size, heads, dim]`.
+        Paged: fn paged(pages: Paged<'_>) => Next |call| pages.give_to(&mut call);
+        Window: fn window(left: impl Into<Option<usize>>, right: impl Into<Option<usize>>) => Next |call| {
+            call.options.window = Some([left.into(), right.into()])
+        };
+        Softcap: fn softcap(cap: f32) => Next |call| call.options.softcap = Some(cap);
+        /// They get no gradient.
+        Alibi: fn alibi(slopes: &Tensor) => Next |call| call.give(Role::Slopes, slopes);
+        /// It is `[batch, heads, queries, keys]`, and gets no gradient.
+        Bias: fn bias(bias: &Tensor) => Next |call| call.bias = Some(bias.clone());
+        /// They take part in autograd.
+        Sinks: fn sinks(sinks: &Tensor) => Next |call| call.give(Role::Sinks, sinks);
+        Dropout: fn dropout(probability: f32, seed: u64, offset: u64) => Next |call| {
+            call.options.dropout = Some(Dropout { probability, seed, offset })
+        };
+        QScale: fn q_scale(scale: &Tensor) => Next |call| call.give(Role::QScale, scale);
+        KvScales: fn kv_scales(k: &Tensor, v: &Tensor) => Next |call| {
+            call.give(Role::KScale, k);
+            call.give(Role::VScale, v)
+        };
+        /// They are `u8` or `F8E8M0`.
+        BlockScales: fn block_scales(q: &Tensor, k: &Tensor, v: &Tensor) => Next |call| {
+            call.give(Role::QBlockScales, q);
+            call.give(Role::KBlockScales, k);
+            call.give(Role::VBlockScales, v)
+        };
+        Mask: fn mask(mask: Mask) => Next |call| call.options.mask = Some(mask);
+        Softmax: fn softmax(softmax: Softmax) => Next |call| call.options.softmax = Some(softmax);
+        Quant: fn quant(quant: Quant) => Next |call| call.options.quant = Some(quant);
+        Accum: fn accum(accum: Accum) => Next |call| call.options.accum = Some(accum);
+        OutScale: fn out_scale(scale: &Tensor) |call| call.give(Role::OutScale, scale);
+        Splits: fn splits(splits: Splits) |call| call.options.splits = Some(splits);
+    }
+
+    /// As [`attn::Call::scale`].
+    pub fn scale(mut self, scale: f32) -> Self {
+        self.attention.options.scale = Some(scale);
+        self
+    }
+
+    /// Chooses the output's dtype, where FP8 input was built with several.
+    pub fn out_dtype(mut self, dtype: DType) -> Self {
+        self.attention.out_dtype = Some(dtype);
+        self
+    }
+}
+
+impl<K, State: Complete> Call<K, State> {
+    /// Enqueues the call on the stream of Q's device, and gives the output: contiguous, and shaped
+    /// like Q with the head dim of V.
+    ///
+    /// # Errors
+    ///
+    /// If the arguments disagree, if no built kernel serves them, or if the driver fails.
+    pub fn run(self) -> Result<Tensor> {
+        Ok(autograd::run(self.attention, Statistics::None)?.0)
+    }
+
+    /// Also gives the log-sum-exp, as `f32` of `[batch, heads, queries]` or `[heads, tokens]`. No
+    /// gradient flows through that.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::run`].
+    pub fn run_with_lse(self) -> Result<(Tensor, Tensor)> {
+        let (out, statistics) = autograd::run(self.attention, Statistics::Lse)?;
+        Ok((out, statistics[0].clone()))
+    }
+
+    /// Gives the output, the log-sum-exp, and each head's highest visible score.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::run`].
+    pub fn run_with_max_logit(self) -> Result<(Tensor, Tensor, Tensor)>
+    where
+        K: Takes<option::MaxLogit>,
+    {
+        let (out, statistics) = autograd::run(self.attention, Statistics::LseAndMaxLogit)?;
+        Ok((out, statistics[0].clone(), statistics[1].clone()))
+    }
+}

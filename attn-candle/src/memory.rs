@@ -1,0 +1,188 @@
+//! Tensors as the engine takes them: addresses that stay valid, and in order with other streams.
+
+use std::sync::Arc;
+
+use attn::Dtype;
+use attn::cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
+use attn_runtime::request::{Array, Geometry, Operand, Role};
+use candle_core::backend::BackendDevice;
+use candle_core::cuda::CudaStorageSlice;
+use candle_core::op::BackpropOp;
+use candle_core::{
+    CudaDevice, CudaStorage, DType, Device, Result, Shape, Storage, StorageRef, Tensor,
+};
+
+use crate::error::{invalid, wrap};
+
+/// The same expression for a slice of any element type.
+macro_rules! of_any {
+    ($storage:expr, |$slice:ident| $value:expr) => {
+        of_any!($storage, |$slice| $value, U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3 F6E2M3 F6E3M2 F4 F8E8M0)
+    };
+    ($storage:expr, |$slice:ident| $value:expr, $($case:ident)+) => {
+        match $storage {
+            $(CudaStorageSlice::$case($slice) => $value,)+
+        }
+    };
+}
+
+const DTYPES: [(DType, Dtype); 4] = [
+    (DType::F16, Dtype::F16),
+    (DType::BF16, Dtype::Bf16),
+    (DType::F32, Dtype::F32),
+    (DType::F8E4M3, Dtype::E4m3),
+];
+
+pub(crate) fn attn_dtype(name: &str, dtype: DType) -> Result<Dtype> {
+    let pair = DTYPES.iter().find(|pair| pair.0 == dtype);
+    pair.map(|pair| pair.1)
+        .ok_or_else(|| invalid!("{name} is {dtype:?}, and must be F16, BF16, F32 or F8E4M3"))
+}
+
+pub(crate) fn cuda_device<'a>(name: &str, device: &'a Device) -> Result<&'a CudaDevice> {
+    match device {
+        Device::Cuda(device) => Ok(device),
+        _ => Err(invalid!("{name} is on {:?}, and must be on a CUDA device", device.location())),
+    }
+}
+
+/// `[tokens, heads, dim]` counts as a batch of 1.
+fn with_batch(values: &[usize]) -> Option<[usize; 4]> {
+    match *values {
+        [tokens, heads, dim] => Some([1, tokens, heads, dim]),
+        _ => values.try_into().ok(),
+    }
+}
+
+/// The tensors that one launch reads. This must live until it is enqueued.
+pub(crate) struct Inputs<'a> {
+    pub(crate) device: &'a CudaDevice,
+    pub(crate) stream: Arc<CudaStream>,
+    locked: Vec<StorageRef<'a>>,
+}
+
+impl<'a> Inputs<'a> {
+    pub(crate) fn on(device: &'a CudaDevice) -> Self {
+        Self { device, stream: device.cuda_stream(), locked: Vec::new() }
+    }
+
+    /// A tensor of `[batch, sequence, heads, dim]` or `[tokens, heads, dim]`.
+    pub(crate) fn operand(&mut self, name: &str, tensor: &'a Tensor) -> Result<Operand> {
+        let (shape, strides) = (with_batch(tensor.dims()).zip(with_batch(tensor.stride())))
+            .ok_or_else(|| invalid!("{name} is {:?}, and must have 3 or 4 dims", tensor.dims()))?;
+        let geometry =
+            Geometry::strided(shape, strides).map_err(|why| invalid!("{name}: {why}"))?;
+        let (dtype, rest) = (attn_dtype(name, tensor.dtype())?, self.lock(name, tensor)?);
+        geometry.check_readable(rest.len).map_err(wrap)?;
+        Ok(Operand { address: rest.address, dtype, geometry })
+    }
+
+    /// A contiguous tensor of any shape.
+    pub(crate) fn array(&mut self, role: Role, tensor: &'a Tensor) -> Result<Array> {
+        let allowed: &[DType] = match role {
+            Role::QStarts | Role::KvStarts | Role::KvLens | Role::BlockTable => {
+                &[DType::U32, DType::I32]
+            }
+            _ if role.element_bytes() == 1 => &[DType::U8, DType::F8E8M0],
+            _ => &[DType::F32],
+        };
+        let (name, dtype, len) = (role.name(), tensor.dtype(), tensor.elem_count());
+        if !allowed.contains(&dtype) {
+            return Err(invalid!("{name} is {dtype:?}, and must be among {allowed:?}"));
+        }
+        let rest = self.lock(name, tensor)?;
+        if !tensor.is_contiguous() || rest.len < len {
+            return Err(invalid!("{name} must be contiguous; call `contiguous` on it"));
+        }
+        Ok(Array { len, ..rest })
+    }
+
+    /// Gives the storage of `tensor`, from its first element on.
+    fn lock(&mut self, name: &str, tensor: &'a Tensor) -> Result<Array> {
+        let (storage, layout) = tensor.storage_and_layout();
+        let (address, len) = match &*storage {
+            Storage::Cuda(cuda) if cuda.device.same_device(self.device) => {
+                // This makes the stream wait for whatever writes it on another.
+                of_any!(&cuda.slice, |slice| (slice.device_ptr(&self.stream).0, slice.len()))
+            }
+            _ => {
+                let place = tensor.device().location();
+                return Err(invalid!(
+                    "{name} is on another device ({place:?}) than the first tensor"
+                ));
+            }
+        };
+        self.locked.push(storage);
+        let offset = layout.start_offset().min(len);
+        let bytes = offset * tensor.dtype().size_in_bytes();
+        Ok(Array { address: address + bytes as u64, len: len - offset })
+    }
+}
+
+/// Marks each tensor as read up to here, so that other streams neither write nor free it sooner.
+impl Drop for Inputs<'_> {
+    fn drop(&mut self) {
+        for storage in &self.locked {
+            if let Storage::Cuda(cuda) = &**storage {
+                of_any!(&cuda.slice, |slice| drop(slice.device_ptr(&self.stream)));
+            }
+        }
+    }
+}
+
+/// New contiguous memory for a kernel to write.
+pub(crate) struct Output {
+    storage: CudaStorage,
+    shape: Shape,
+    dtype: Dtype,
+    address: u64,
+}
+
+impl Output {
+    /// If `is_covered`, the kernel writes all of it; otherwise it starts as zeros.
+    pub(crate) fn new(
+        device: &CudaDevice,
+        dims: &[usize],
+        dtype: Dtype,
+        is_covered: bool,
+    ) -> Result<Self> {
+        let shape = Shape::from(dims);
+        let stored =
+            DTYPES.iter().find(|pair| pair.1 == dtype).map_or(DType::F8E4M3, |pair| pair.0);
+        let mut storage = match is_covered {
+            // SAFETY: it becomes a tensor only after a kernel that fills it has been enqueued.
+            true => unsafe { device.alloc_uninit(&shape, stored) }?,
+            false => device.zeros_impl(&shape, stored)?,
+        };
+        let address = mark_written(&mut storage);
+        Ok(Self { storage, shape, dtype, address })
+    }
+
+    pub(crate) fn operand(&self) -> Result<Operand> {
+        let shape = with_batch(self.shape.dims()).unwrap_or_default();
+        let geometry = Geometry::contiguous(shape, [0, 1, 2]).map_err(wrap)?;
+        Ok(Operand { address: self.address, dtype: self.dtype, geometry })
+    }
+
+    pub(crate) fn array(&self) -> Array {
+        Array { address: self.address, len: self.shape.elem_count() }
+    }
+
+    /// To be called once the kernel is enqueued.
+    pub(crate) fn into_storage(mut self) -> (CudaStorage, Shape) {
+        mark_written(&mut self.storage);
+        (self.storage, self.shape)
+    }
+
+    /// Likewise. The tensor is outside autograd.
+    pub(crate) fn into_tensor(self) -> Tensor {
+        let (storage, shape) = self.into_storage();
+        Tensor::from_storage(Storage::Cuda(storage), shape, BackpropOp::none(), false)
+    }
+}
+
+/// Makes other streams wait for what the device's has been given so far, and gives the address.
+fn mark_written(storage: &mut CudaStorage) -> u64 {
+    let stream = storage.device.cuda_stream();
+    of_any!(&mut storage.slice, |slice| slice.device_ptr_mut(&stream).0)
+}

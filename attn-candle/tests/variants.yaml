@@ -1,0 +1,13 @@
+version: 1
+archs: [sm_89, sm_90a]
+variants:
+  # Before the others, so that flash_attn would find it first if it took a narrow mode.
+  sage: { dtype: f16, head_dim: 64, quant: int8_f16 }
+  prefill: { dtype: bf16, head_dim: 128, mask: causal }
+  plain: { dtype: f16, head_dim: 64, mask: [none, causal] }
+  windowed: { dtype: f16, head_dim: 64, mask: window, layout: [dense, varlen], alibi: [false, true] }
+  capped: { dtype: f16, head_dim: 64, mask: window, layout: [dense, varlen], alibi: true, softcap: true }
+  decode: { dtype: f16, head_dim: 64, mask: causal, layout: paged, split_kv: true, max_logit: true }
+  training: { dtype: f16, head_dim: 64, mask: causal, backward: true }
+  sinks: { dtype: f16, head_dim: 64, layout: varlen, softmax: learnable, bias: true, dropout: true, backward: true }
+  fp8: { dtype: e4m3, out_dtype: [f16, bf16], head_dim: 64 }

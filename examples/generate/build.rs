@@ -1,0 +1,5 @@
+//! Builds the kernels that this crate lists.
+
+fn main() {
+    attn_build::compile("variants.yaml");
+}
