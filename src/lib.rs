@@ -56,10 +56,12 @@
 /// Naming something that was built for no architecture is a compile error on that argument.
 pub use attn_macros::attention_kernel;
 pub use attn_runtime::{
-    Backward, Call, Element, Error, ErrorKind, F8E4M3, Kernel, Merge, Paged, Result, Signature,
-    Slice, SliceMut, Splits, Varlen, View, ViewMut, bf16, context, cudarc, f16,
+    Backward, Call, Element, Error, ErrorKind, Kernel, Merge, Paged, Result, Signature, Slice,
+    SliceMut, Splits, Varlen, View, ViewMut, context,
 };
-pub use attn_spec::{Accum, Dtype, HeadDim, Layout, Mask, Quant, Softmax, Version, cudnn};
+#[doc(no_inline)]
+pub use attn_runtime::{F8E4M3, bf16, cudarc, f16};
+pub use attn_spec::{Accum, Dtype, HeadDim, Layout, Mask, ParseError, Quant, Softmax, Version, cudnn};
 
 /// The bounds that type a call, for code that is generic over kernels.
 pub mod signature {

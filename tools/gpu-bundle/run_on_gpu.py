@@ -187,7 +187,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, default=HERE / "report", help="the report's folder")
-    parser.add_argument("--seconds", type=float, default=570, help="the limit for the whole run")
+    parser.add_argument("--seconds", type=float, default=470, help="the limit for the whole run")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     session = Session(arguments.out.resolve(), arguments.seconds)

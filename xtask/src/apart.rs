@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use xtask::{cargo, root, run, target, tools};
+use xtask::{cargo, root, run, set_up_like, target, tools};
 
 const CANDLE: &str = "attn-candle";
 const MODEL: &str = "examples/generate";
@@ -47,15 +47,8 @@ pub(crate) fn candle_cargo(arguments: &str) -> Result<Command> {
 
 /// `attn sim --gpu GPU --` in front of `command`.
 fn simulated(gpu: &str, command: &Command) -> Command {
-    let mut outer = Command::new(target().join("debug/attn"));
+    let mut outer = set_up_like(command, target().join("debug/attn"));
     outer.args(["sim", "--gpu", gpu, "--"]).arg(command.get_program()).args(command.get_args());
-    for (name, value) in command.get_envs() {
-        match value {
-            Some(value) => outer.env(name, value),
-            None => outer.env_remove(name),
-        };
-    }
-    outer.current_dir(command.get_current_dir().unwrap_or(root()));
     outer
 }
 

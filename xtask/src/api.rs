@@ -65,11 +65,11 @@ fn listings() -> Result<Vec<(PathBuf, Lines, Lines)>> {
 /// A line for each declaration, method, variant, field and trait impl, after the path of its page.
 fn public(folder: &Path) -> Result<Lines> {
     let header = Regex::new(
-        r#"(?s)<pre class="rust item-decl">(.*?)</pre>|class="code-header">(.*?)</h[34]>"#,
+        r#"(?s)<pre class="rust item-decl">(.*?)</pre>|(?:class="code-header"|class="structfield[^>]*|id="reexport\.[^>]*)>(.*?)</(?:h3|h4|dt|code)>"#,
     )?;
     // Methods of trait impls say nothing that the impl does not.
     let unwanted = Regex::new(
-        r#"(?s)<h2 id="(blanket-implementations|implementors|foreign-impls|deref-methods)[^"]*".*|<section id="method\.[^"]*" class="method trait-impl">.*?</section>"#,
+        r#"(?s)<h2 id="(blanket-implementations|implementors|foreign-impls|deref-methods|aliased-type)[^"]*".*|<section id="method\.[^"]*" class="method trait-impl">.*?</section>"#,
     )?;
     let (tag, incidental) = (
         Regex::new("<[^>]*>")?,
@@ -87,16 +87,22 @@ fn public(folder: &Path) -> Result<Lines> {
                 .or(found.get(2))
                 .map_or("", |part| part.as_str())
                 .replace("<div", " <div");
-            let entities =
-                [("&lt;", "<"), ("&gt;", ">"), ("&#39;", "'"), ("&quot;", "\""), ("&amp;", "&")];
+            let entities = [
+                ("&lt;", "<"),
+                ("&gt;", ">"),
+                ("&#39;", "'"),
+                ("&quot;", "\""),
+                ("&amp;", "&"),
+                ("§", ""),
+            ];
             let plain = entities
                 .iter()
                 .fold(tag.replace_all(&html, "").into_owned(), |text, (from, to)| {
                     text.replace(from, to)
                 });
             let mut line = plain.split_whitespace().collect::<Vec<_>>().join(" ");
-            // Variants and trait items have lines of their own, so that adding one is no break.
-            if found.get(1).is_some() && (name.contains("enum.") || name.contains("trait.")) {
+            // Variants, fields and trait items have lines of their own, so that adding one is no break.
+            if found.get(1).is_some() {
                 line.truncate(line.find(" {").unwrap_or(line.len()));
             }
             if !incidental.is_match(&line) {

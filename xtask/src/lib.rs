@@ -3,6 +3,7 @@
 pub mod generated;
 pub mod tools;
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -31,6 +32,19 @@ pub fn cargo(arguments: &str) -> Command {
             command.env_remove(name);
         }
     }
+    command
+}
+
+/// `program`, with the folder and the environment of `model`.
+pub fn set_up_like(model: &Command, program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for (name, value) in model.get_envs() {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+    command.current_dir(model.get_current_dir().unwrap_or(root()));
     command
 }
 

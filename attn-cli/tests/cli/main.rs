@@ -10,6 +10,7 @@ mod main_loop;
 mod modes;
 mod pairs;
 mod plan;
+mod promises;
 mod run;
 #[path = "../support/mod.rs"]
 mod support;

@@ -5,7 +5,7 @@ use std::fs;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::support::{Finish, Scratch, case};
+use crate::support::{Finish, Scratch, case, code_blocks};
 
 fn with_case(name: &str) -> Scratch {
     let scratch = Scratch::new(&fs::read_to_string(case(name).join("variants.yaml")).unwrap());
@@ -31,17 +31,28 @@ fn values(file: &[u8], name: &str) -> Vec<f64> {
 
 #[test]
 fn each_model_of_the_manual_is_built_as_asked_on_every_architecture() {
-    let page = fs::read_to_string(xtask::root().join("docs/models.md")).unwrap();
-    let files: Vec<&str> =
-        page.split("```yaml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
-    assert_eq!(files.len(), page.matches("\n## ").count());
-    for file in files {
+    let files = code_blocks("models.md", "yaml");
+    assert_eq!(files.len(), 9);
+    for file in &files {
         let plan = Scratch::new(file).attn("plan --toolkit 13.0 --json").exits(0).json();
         assert!(plan["archs"].as_array().unwrap().len() == 4, "{file}");
         assert!(
             plan["cells"].as_array().unwrap().iter().all(|cell| cell["status"] == "built"),
             "{file}"
         );
+    }
+}
+
+#[test]
+fn the_manuals_file_for_sage_attention_gives_each_gpu_its_usual_mode() {
+    let scratch = Scratch::new(&code_blocks("sageattention.md", "yaml")[0]);
+    for (gpu, kernel) in [
+        ("a100", "attn_mma_f16_d128_int8_f16_sm_80"),
+        ("l4", "attn_mma_f16_d128_int8_fp8_accum_fp32_fp16_sm_89"),
+        ("h100", "attn_wgmma_f16_d128_int8_fp8_accum_fp32_fp32"),
+    ] {
+        let explain = format!("explain --variant sage --gpu {gpu} toolkit=13.0");
+        scratch.attn(&explain).exits(0).prints(&format!("runs {kernel}"));
     }
 }
 

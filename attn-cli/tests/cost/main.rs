@@ -73,6 +73,11 @@ fn compiling_planning_and_simulating_are_cheap() {
         });
     }
 
+    at_most("CPU s for the default variants, on all four architectures", 180.0, || {
+        let defaults = std::fs::read_to_string(xtask::root().join("variants.yaml")).unwrap();
+        build(&Scratch::new(&defaults), "8.0;8.9;9.0a;12.0")
+    });
+
     let dims: Vec<String> = (1..=625).map(|dim| dim.to_string()).collect();
     let many = Scratch::new(&eight.replace("[64, 128]", &format!("[{}]", dims.join(", "))));
     at_most("CPU s to plan 10,000 cells", 1.0, || {

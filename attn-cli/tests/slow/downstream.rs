@@ -1,28 +1,22 @@
 //! A user's crate, outside the workspace.
 
 use std::fs;
+use std::path::Path;
 
-use crate::support::{ATTN, Finish, Scratch, nvcc};
+use crate::support::{ATTN, Finish, Scratch, code_blocks, nvcc};
 
 const VARIANTS: &str = "version: 1\narchs: [sm_89]\nvariants:\n  prefill: { dtype: bf16, head_dim: 128, mask: causal }\n";
 
 /// The quick-start program, with or without a build script.
 fn user_crate(own_variants: bool) -> Scratch {
-    let (scratch, root) = (Scratch::new(VARIANTS), xtask::root());
-    let mut manifest = format!(
-        "[package]\nname = 'user'\nedition = '2024'\n[dependencies]\nattn-kernels = {{ path = {root:?}, default-features = {} }}\n",
-        !own_variants
-    );
-    if own_variants {
-        manifest += &format!(
-            "[build-dependencies]\nattn-build = {{ path = {:?} }}\n",
-            root.join("attn-build")
-        );
-        scratch.write("build.rs", "fn main() { attn_build::compile(\"variants.yaml\"); }");
+    let scratch = Scratch::new(VARIANTS);
+    let main = fs::read_to_string(xtask::root().join("examples/quickstart/src/main.rs")).unwrap();
+    scratch.downstream_crate("user", &main);
+    if !own_variants {
+        fs::remove_file(scratch.path("build.rs")).unwrap();
+        let manifest = fs::read_to_string(scratch.path("Cargo.toml")).unwrap();
+        scratch.write("Cargo.toml", manifest.replace("= false", "= true"));
     }
-    scratch.write("Cargo.toml", manifest);
-    scratch.write("Cargo.lock", fs::read(root.join("Cargo.lock")).unwrap());
-    scratch.write("src/main.rs", fs::read(root.join("examples/quickstart/src/main.rs")).unwrap());
     scratch
 }
 
@@ -125,4 +119,24 @@ fn without_a_build_script_one_binary_serves_four_architectures() {
     let manifest = fs::read_to_string(scratch.path("Cargo.toml")).unwrap();
     scratch.write("Cargo.toml", manifest.replace("= true", "= false"));
     scratch.cargo("", "build").exits(101).says("this crate has no kernels to refer to");
+}
+
+#[test]
+fn the_manuals_test_passes_on_every_gpu_by_the_manuals_recipe() {
+    let scratch = Scratch::new(
+        "version: 1\narchs: [7.5, 8.0, 8.9, 9.0, 10.0, 12.0]\nvariants:\n  \
+         prefill: { dtype: f16, head_dim: 64, mask: causal, otherwise: [{ family: portable }] }",
+    );
+    scratch.downstream_crate("user", "fn main() {}");
+    scratch.write("tests/attention.rs", &code_blocks("simulator.md", "rust")[0]);
+    let recipe = &code_blocks("simulator.md", "sh")[1];
+    let every_gpu = recipe.replace("a100 l4", "t4 a100 a10 l4 rtx4090 b200");
+
+    let inherited = std::env::var("PATH").unwrap();
+    let mut shell = xtask::set_up_like(&scratch.cargo("", ""), "sh");
+    let folder = Path::new(ATTN).parent().unwrap().display();
+    let done =
+        shell.args(["-ec", &every_gpu]).env("PATH", format!("{folder}:{inherited}")).exits(0);
+    assert_eq!(done.out.matches("values_so_far ... ok").count(), 8, "{}", done.out);
+    assert_eq!(done.err.matches("Compiling user").count(), 1, "{}", done.err);
 }

@@ -18,6 +18,13 @@ pub(crate) fn case(name: &str) -> PathBuf {
     xtask::root().join("tests/data/cases").join(name)
 }
 
+/// The fenced blocks in one language on a page of the manual.
+pub(crate) fn code_blocks(page: &str, language: &str) -> Vec<String> {
+    let text = fs::read_to_string(xtask::root().join("docs").join(page)).unwrap();
+    let block = |rest: &str| rest.split("```").next().unwrap().to_owned();
+    text.split(&format!("```{language}\n")).skip(1).map(block).collect()
+}
+
 pub(crate) fn nvcc() -> PathBuf {
     xtask::tools::toolkit().unwrap().nvcc
 }
