@@ -61,7 +61,9 @@ pub use attn_runtime::{
 };
 #[doc(no_inline)]
 pub use attn_runtime::{F8E4M3, bf16, cudarc, f16};
-pub use attn_spec::{Accum, Dtype, HeadDim, Layout, Mask, ParseError, Quant, Softmax, Version, cudnn};
+pub use attn_spec::{
+    Accum, Dtype, HeadDim, Layout, Mask, ParseError, Quant, Softmax, Version, cudnn,
+};
 
 /// The bounds that type a call, for code that is generic over kernels.
 pub mod signature {

@@ -74,7 +74,7 @@ impl Compiled {
     }
 
     /// Its record in a manifest.
-    pub fn artifact(&self) -> Artifact {
+    pub(crate) fn artifact(&self) -> Artifact {
         Artifact {
             cubin_hash: blake3::hash(&self.cubin).to_string(),
             ptx_hash: blake3::hash(self.ptx.as_bytes()).to_string(),

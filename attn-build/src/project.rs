@@ -8,7 +8,7 @@ use crate::files::variable;
 use crate::{Error, Result, archs, yaml};
 
 /// The variable that makes every build strict.
-pub const STRICT_VARIABLE: &str = "ATTN_STRICT";
+pub(crate) const STRICT_VARIABLE: &str = "ATTN_STRICT";
 
 /// What to build, and for which architectures.
 #[derive(Clone, Debug)]

@@ -54,7 +54,7 @@ impl Templates {
     }
 
     /// The CUDA source of `kernel`.
-    pub fn render(&self, kernel: &Kernel) -> Result<String> {
+    pub(crate) fn render(&self, kernel: &Kernel) -> Result<String> {
         (self.tera.render("kernel.cu.tera", &stub::context(kernel)))
             .map_err(|error| Error::Failed(format!("cannot render {}: {error}", kernel.name())))
     }

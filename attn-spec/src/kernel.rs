@@ -124,7 +124,7 @@ impl Kernel {
     }
 
     /// Whether its FP8 products are ones that ptxas turns into conversions and f16 MMAs.
-    pub fn is_emulated(&self) -> bool {
+    pub(crate) fn is_emulated(&self) -> bool {
         let Config { family, dtype, quant, accum, .. } = self.config;
         let needed =
             if accum == Accum::Fp32Fp16 { Capability::Fp8MmaIntoF16 } else { Capability::Fp8Mma };

@@ -26,7 +26,7 @@ scalars!(
 );
 
 /// Threads in a block of the entry points that have no tile.
-pub const HELPER_THREADS: u32 = 128;
+pub(crate) const HELPER_THREADS: u32 = 128;
 /// The channels that one block summarises when K and V are quantised.
 pub const SUMMARY_CHANNELS: u32 = 16;
 

@@ -71,7 +71,7 @@ fn is_wide(config: &Config) -> bool {
 
 impl Tile {
     /// The most rows of a sequence that the tile for decoding takes.
-    pub const DECODE_ROWS: u32 = 16;
+    pub(crate) const DECODE_ROWS: u32 = 16;
 
     /// With at least eight resident warps.
     const fn new(rows: u32, keys: u32, threads: u32) -> Self {

@@ -27,6 +27,7 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 ATTN = str(HERE / "attn")
+SELFTEST = [ATTN, "selftest", "--variants", "selftest.yaml"]
 # Each case lists the GPUs that it is for.
 LIKE = {"80": "a100", "86": "a100", "87": "a100", "89": "l4", "90": "h100", "100": "h100"}
 Json = dict[str, Any]
@@ -41,7 +42,7 @@ class Step:
     output: str = ""
 
 
-class Session:
+class Runner:
     """Runs steps within one overall time limit, and keeps their logs."""
 
     def __init__(self, out: Path, seconds: float) -> None:
@@ -91,63 +92,61 @@ def find_sanitizer(doctor: str) -> str | None:
     return beside or shutil.which("compute-sanitizer")
 
 
-def check(session: Session, like: str | None) -> None:
+def check(runner: Runner, like: str | None) -> None:
     """`like` is the GPU among those of the cases that has this one's instructions."""
     python = sys.executable
-    session.run("PTX corpus", [python, "ptx-corpus/run.py", "ptx-corpus"], 60)
-    session.run("selftest", [ATTN, "selftest"], 120)
+    runner.run("PTX corpus", [python, "ptx-corpus/run.py", "ptx-corpus"], 60)
+    runner.run("selftest", SELFTEST, 120)
     # Each case compiles a kernel of its own, so the groups run side by side.
     cases = [python, "cases/check.py", "--attn", ATTN, "--hardware", "--timeout", "60"]
     groups = sorted(folder.name for folder in (HERE / "cases").iterdir() if folder.is_dir())
     gpu = ["--gpu", like] if like else []
 
     def run_group(group: str) -> Step:
-        return session.run(f"recorded {group} cases", [*cases, *gpu, f"cases/{group}"], 120)
+        return runner.run(f"recorded {group} cases", [*cases, *gpu, f"cases/{group}"], 120)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(run_group, groups))
 
 
-def sanitize(session: Session, sanitizer: str | None, reserve: float) -> None:
+def sanitize(runner: Runner, sanitizer: str | None, reserve: float) -> None:
     """Runs selftest under each tool, leaving `reserve` seconds for what follows."""
     for tool in ("memcheck", "racecheck"):
         name = f"selftest under {tool}"
-        limit = min(60.0, session.deadline - time.monotonic() - reserve)
+        limit = min(60.0, runner.deadline - time.monotonic() - reserve)
         if sanitizer is None:
-            session.record(Step(name, "not run", detail="needs compute-sanitizer and a real GPU"))
+            runner.record(Step(name, "not run", detail="needs compute-sanitizer and a real GPU"))
         else:
             flags = ["--tool", tool, "--error-exitcode", "1", "--target-processes=application-only"]
-            session.run(name, [sanitizer, *flags, ATTN, "selftest", "--quick"], limit)
+            runner.run(name, [sanitizer, *flags, *SELFTEST, "--quick"], limit)
 
 
-def bench(session: Session, name: str, arguments: list[str], simulated: bool) -> list[Json]:
+def bench(runner: Runner, name: str, arguments: list[str], simulated: bool) -> list[Json]:
     command = [ATTN, "bench", "--json", *arguments]
     if simulated:
-        session.run(f"{name} refuses the simulator", command, 90, expect=1)
+        runner.run(f"{name} refuses the simulator", command, 90, expect=1)
         return []
-    step = session.run(name, command, 90)
+    step = runner.run(name, command, 90)
     results: list[Json] = json.loads(step.output)["results"] if step.verdict == "passed" else []
     return results
 
 
-def measure(session: Session, simulated: bool) -> list[Json]:
+def measure(runner: Runner, simulated: bool) -> list[Json]:
     """Our timings, each with PyTorch's for the same shape where there is one."""
     sweep = ["--variants", "sweep.yaml", "--sweep"]
-    session.run("selftest of the tile choices", [ATTN, "selftest", "--quick", *sweep], 90)
-    timed = ["--variants", "bench.yaml", "--svg", str(session.out / "bench.svg")]
-    ours = bench(session, "bench", timed, simulated) + bench(
-        session, "tile sweep", sweep, simulated
-    )
+    runner.run("selftest of the tile choices", [ATTN, "selftest", "--quick", *sweep], 90)
+    timed = ["--variants", "bench.yaml", "--svg", str(runner.out / "bench.svg")]
+    ours = bench(runner, "bench", timed, simulated) + bench(runner, "tile sweep", sweep, simulated)
     if not ours:
         return []
-    timings = session.out / "bench.json"
+    timings = runner.out / "bench.json"
     distinct = {(result["kernel"], result["pass"], result["length"]): result for result in ours}
     results = [distinct[key] for key in sorted(distinct)]
     timings.write_text(json.dumps({"results": results}, indent=2), encoding="utf-8")
     if importlib.util.find_spec("torch") is None:
-        session.record(Step("PyTorch baselines", "not run", detail="PyTorch is not installed"))
+        runner.record(Step("PyTorch baselines", "not run", detail="PyTorch is not installed"))
     else:
-        session.run("PyTorch baselines", [sys.executable, "baselines.py", str(timings)], 120)
+        runner.run("PyTorch baselines", [sys.executable, "baselines.py", str(timings)], 120)
         results = json.loads(timings.read_text(encoding="utf-8"))["results"]
     return results
 
@@ -171,13 +170,13 @@ def speed_table(results: list[Json]) -> list[str]:
     return [*head, *rows] if rows else ["No speed was measured."]
 
 
-def write_report(session: Session, doctor: str, simulated: bool, results: list[Json]) -> Path:
+def write_report(runner: Runner, doctor: str, simulated: bool, results: list[Json]) -> Path:
     where = "in the simulator, not on hardware" if simulated else "on hardware"
     lines = [f"# attn {where}", "", "```", doctor.rstrip(), "```", ""]
     lines += ["| Step | Verdict | Seconds | Detail |", "| --- " * 4 + "|"]
-    lines += [f"| {s.name} | {s.verdict} | {s.seconds:.0f} | {s.detail} |" for s in session.steps]
+    lines += [f"| {s.name} | {s.verdict} | {s.seconds:.0f} | {s.detail} |" for s in runner.steps]
     lines += ["", *speed_table(results), ""]
-    report = session.out / "report.md"
+    report = runner.out / "report.md"
     report.write_text("\n".join(lines), encoding="utf-8")
     return report
 
@@ -190,19 +189,19 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=470, help="the limit for the whole run")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    session = Session(arguments.out.resolve(), arguments.seconds)
+    runner = Runner(arguments.out.resolve(), arguments.seconds)
 
-    doctor = session.run("doctor", [ATTN, "doctor"], 60).output
+    doctor = runner.run("doctor", [ATTN, "doctor"], 60).output
     simulated = "(simulated)" in doctor
     if not re.search(r"^ok +GPU 0", doctor, re.MULTILINE):
         print(f"{doctor}error: there is no GPU to run on", file=sys.stderr)
         return 1
     number = re.search(r"^ok +GPU 0.*?sm_(\d+)", doctor, re.MULTILINE)
-    check(session, LIKE.get(number[1]) if number else None)
-    sanitize(session, None if simulated else find_sanitizer(doctor), reserve=200)
-    results = measure(session, simulated)
-    print(f"wrote {write_report(session, doctor, simulated, results)}")
-    return int(any(step.verdict == "FAILED" for step in session.steps))
+    check(runner, LIKE.get(number[1]) if number else None)
+    sanitize(runner, None if simulated else find_sanitizer(doctor), reserve=200)
+    results = measure(runner, simulated)
+    print(f"wrote {write_report(runner, doctor, simulated, results)}")
+    return int(any(step.verdict == "FAILED" for step in runner.steps))
 
 
 if __name__ == "__main__":

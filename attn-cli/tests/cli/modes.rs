@@ -52,7 +52,7 @@ fn the_manuals_file_for_sage_attention_gives_each_gpu_its_usual_mode() {
         ("h100", "attn_wgmma_f16_d128_int8_fp8_accum_fp32_fp32"),
     ] {
         let explain = format!("explain --variant sage --gpu {gpu} toolkit=13.0");
-        scratch.attn(&explain).exits(0).prints(&format!("runs {kernel}"));
+        scratch.attn(&explain).exits(0).prints(kernel);
     }
 }
 

@@ -16,7 +16,7 @@ fn a_variants_file_of_version_1_opens_whole() {
     let plan = scratch.attn("plan --toolkit 13.0 --json").exits(0).json();
     assert_eq!(
         plan["archs"],
-        serde_json::json!(["sm_75", "sm_80+PTX", "sm_89", "sm_90a", "sm_120"])
+        serde_json::json!(["sm_75", "sm_80+PTX", "sm_89+PTX", "sm_90a", "sm_120"])
     );
     let cells = plan["cells"].as_array().unwrap();
     // For each variant, its cells and those of them that were served.

@@ -78,6 +78,14 @@ fn from_a_git_url() {
     ours.dedup();
     assert_eq!(ours, LIBRARY);
 
+    // `install --git` gives every checkout's packages the same fingerprints, and would reuse stale ones.
+    for entry in
+        fs::read_dir(xtask::target().join("downstream/debug/.fingerprint")).unwrap().flatten()
+    {
+        if entry.file_name().to_string_lossy().starts_with("attn-") {
+            fs::remove_dir_all(entry.path()).unwrap();
+        }
+    }
     let mut install = scratch.cargo("", "install attn-cli --debug --locked --root installed --git");
     install.arg(url).env("NVCC", "none").exits(0);
     installed_command_works_without_its_sources(&scratch);

@@ -248,7 +248,7 @@ impl Request {
         let options = &self.options;
         if let Some(scale) = options.scale {
             require!(
-                scale.abs() < 1e38,
+                (0.0..1e38).contains(&scale.abs()),
                 "the scale is {scale:e}, and must be finite and below 1e38"
             );
         }

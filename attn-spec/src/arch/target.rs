@@ -22,7 +22,7 @@ impl Sm {
     }
 
     /// The number that the newest toolkit gives this chip.
-    pub fn current_name(self) -> Self {
+    pub(crate) fn current_name(self) -> Self {
         Architecture::of(self).and_then(|row| row.renamed).map_or(self, |(_, name)| name)
     }
 
@@ -68,7 +68,7 @@ impl Target {
 
     /// Whether `device` can load a cubin for this target: it must be a later member of the same
     /// generation. Jetson chips share no binary code with any other.
-    pub fn cubin_runs_on(self, device: Sm) -> bool {
+    pub(crate) fn cubin_runs_on(self, device: Sm) -> bool {
         let later_sibling = self.sm.major() == device.major()
             && self.sm < device
             && !self.sm.is_tegra()

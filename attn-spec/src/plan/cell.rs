@@ -78,7 +78,7 @@ impl Cell {
     }
 
     /// The first candidate that is built.
-    pub fn first_built(&self) -> Option<&Candidate> {
+    pub(crate) fn first_built(&self) -> Option<&Candidate> {
         self.candidates.iter().find(|candidate| candidate.kernel().is_some())
     }
 
@@ -113,7 +113,7 @@ impl Cell {
     }
 
     /// Whether `kernel` ships with its PTX.
-    pub fn has_ptx(&self, kernel: &Kernel) -> bool {
+    pub(crate) fn has_ptx(&self, kernel: &Kernel) -> bool {
         self.arch.ptx && kernel.target == self.arch.target
     }
 }

@@ -41,7 +41,7 @@ pub struct Skipped {
 
 impl Plan {
     /// The most cells that a plan may have.
-    pub const MAX_CELLS: usize = 10_000;
+    pub(crate) const MAX_CELLS: usize = 10_000;
 
     /// Judges every cell. Fails only if there are too many, and then before listing any.
     pub fn new(wanted: &Variants, list: &ArchList, toolkit: Version) -> Result<Self, String> {

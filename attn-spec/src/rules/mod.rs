@@ -52,7 +52,7 @@ impl Rule {
     }
 
     /// The conditions that `facts` leave open.
-    pub fn open_conditions(&self, facts: &Facts) -> impl Iterator<Item = &Condition> {
+    pub(crate) fn open_conditions(&self, facts: &Facts) -> impl Iterator<Item = &Condition> {
         self.when.iter().filter(|condition| condition.holds(facts).is_none())
     }
 
@@ -109,42 +109,18 @@ impl Display for Refusal {
     }
 }
 
-/// What a set of rules says about some facts.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict<'a> {
-    /// No rule applies, whatever else turns out to be true.
-    Allowed,
-    /// None applies yet, and these may.
-    Undecided(Vec<&'a Rule>),
-    /// These apply.
-    Refused(Vec<&'a Rule>),
-}
-
-/// Judges `facts` by `rules`.
-pub fn evaluate<'a>(rules: impl IntoIterator<Item = &'a Rule>, facts: &Facts) -> Verdict<'a> {
-    let (mut refusing, mut pending) = (Vec::new(), Vec::new());
-    for rule in rules {
+/// Judges `facts` by attn's rules and the user's `guards`. It gives the refusals, or else the rules that
+/// are still undecided; with none of those, it is allowed whatever else turns out to be true.
+pub fn judge<'a>(guards: &'a [Rule], facts: &Facts) -> Result<Vec<&'a Rule>, Vec<Refusal>> {
+    let (mut refusals, mut pending) = (Vec::new(), Vec::new());
+    for rule in built_in().iter().map(|entry| &entry.rule).chain(guards) {
         match rule.applies(facts) {
-            Some(true) => refusing.push(rule),
+            Some(true) => refusals.push(rule.refusal(facts)),
             None => pending.push(rule),
             Some(false) => {}
         }
     }
-    match (refusing.is_empty(), pending.is_empty()) {
-        (false, _) => Verdict::Refused(refusing),
-        (true, false) => Verdict::Undecided(pending),
-        (true, true) => Verdict::Allowed,
-    }
-}
-
-/// Judges `facts` by attn's rules and the user's `guards`: the rules that are still open, or else
-/// the refusals.
-pub fn judge<'a>(guards: &'a [Rule], facts: &Facts) -> Result<Vec<&'a Rule>, Vec<Refusal>> {
-    match evaluate(built_in().iter().map(|entry| &entry.rule).chain(guards), facts) {
-        Verdict::Allowed => Ok(Vec::new()),
-        Verdict::Undecided(pending) => Ok(pending),
-        Verdict::Refused(rules) => Err(rules.iter().map(|rule| rule.refusal(facts)).collect()),
-    }
+    if refusals.is_empty() { Ok(pending) } else { Err(refusals) }
 }
 
 /// The fewest refusals that `facts` meet on `target` or a narrower one, unless one of them allows it.

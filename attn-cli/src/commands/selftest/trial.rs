@@ -159,7 +159,7 @@ impl Trial {
         if is_packed {
             call.set_positions(Role::QStarts, starts(&q_lens));
             [call.options.max_q_len, call.options.max_kv_len] =
-                [q_len, kv_len].map(|len| (round % 2 == 0).then_some(len));
+                [q_len, kv_len].map(|len| round.is_multiple_of(2).then_some(len));
         }
         let roles = match config.dtype {
             Dtype::Mxfp8 => [Role::QBlockScales, Role::KBlockScales, Role::VBlockScales],
