@@ -91,7 +91,11 @@ impl Program<'_> {
 
     /// Passes follow one another, and so share their memory.
     pub(super) fn forward_workspace(&self, mut arena: Arena) -> u64 {
-        if self.kernel.config.quant != Quant::None && self.passes().next().is_some() {
+        let config = &self.kernel.config;
+        if config.quant == Quant::None && !config.split_kv {
+            return 0;
+        }
+        if config.quant != Quant::None && self.passes().next().is_some() {
             self.place_quantised(&mut Params::default(), &mut arena);
         }
         let with_parts = |pass: Pass| {

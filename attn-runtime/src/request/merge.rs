@@ -2,7 +2,8 @@
 
 use attn_spec::params::{Divisor, MergeParams};
 
-use super::validate::{AXES, Extent, check_extents};
+use super::extents::Extents;
+use super::validate::AXES;
 use super::{Array, Operand, Role};
 use crate::Result;
 use crate::error::require;
@@ -47,15 +48,14 @@ impl MergeRequest {
         }
         let tensors =
             [("the first part", first.0), ("the second part", second.0), ("the output", self.out)];
-        check_extents((0..3).flat_map(|index| {
-            let ((name, operand), is_written) = (tensors[index], index == 2);
-            let used = |lse: Array| {
-                Extent::of_array(Role::Lse, Array { len: rows as usize, ..lse }, is_written)
-            };
-            [Some(Extent::of_tensor(name, &operand, is_written)), lses[index].map(used)]
-                .into_iter()
-                .flatten()
-        }))
+        let mut extents = Extents::default();
+        for (index, ((name, operand), lse)) in tensors.into_iter().zip(lses).enumerate() {
+            extents.add_tensor(name, &operand, index == 2)?;
+            if let Some(lse) = lse {
+                extents.add_array(Role::Lse, Array { len: rows as usize, ..lse }, index == 2)?;
+            }
+        }
+        Ok(())
     }
 
     /// The rules have bounded the rows.

@@ -1,6 +1,7 @@
 //! One call without its Rust types.
 
 mod arrays;
+mod extents;
 mod geometry;
 mod merge;
 mod operand;
@@ -144,6 +145,7 @@ impl Request {
 
     /// `config` with the values that this call decides. What it gives is needed, and what it leaves
     /// out is unwanted, except for results that it merely does not ask for.
+    #[inline]
     pub(crate) fn applied_to(&self, config: &Config) -> Config {
         let (options, has) = (&self.options, |role| self.arrays.has(role));
         let dtype_of =

@@ -1,61 +1,14 @@
 //! Checks that a call's arguments agree with one another. Whether a kernel supports them is for the
 //! rules to say.
 
-use std::ops::Range;
-
 use attn_spec::{Dtype, Layout, Mask, Softmax};
 
-use super::{Array, Operand, Request, Role, Sizes, Splits};
+use super::extents::Extents;
+use super::{Array, Request, Role, Sizes, Splits};
 use crate::Result;
 use crate::error::require;
 
 pub(super) const AXES: &str = "as [batch, sequence, heads, dim]";
-
-/// The memory of one argument.
-#[derive(Clone)]
-pub(super) struct Extent {
-    name: &'static str,
-    bytes: Range<u64>,
-    alignment: u64,
-    is_written: bool,
-}
-
-impl Extent {
-    pub(super) fn of_tensor(name: &'static str, operand: &Operand, is_written: bool) -> Self {
-        Self { name, bytes: operand.bytes(), alignment: operand.dtype.bytes().into(), is_written }
-    }
-
-    pub(super) fn of_array(role: Role, Array { address, len }: Array, is_written: bool) -> Self {
-        let size = role.element_bytes() as u64;
-        let bytes = address..address.saturating_add((len as u64).saturating_mul(size));
-        // Block scales are read four at a time.
-        Self {
-            name: role.name(),
-            bytes,
-            alignment: if role == Role::Workspace { 1 } else { 4 },
-            is_written,
-        }
-    }
-}
-
-/// Each must be aligned, and what is written must overlap nothing.
-pub(super) fn check_extents(extents: impl Iterator<Item = Extent> + Clone) -> Result<()> {
-    for (index, Extent { name, bytes, alignment, is_written }) in extents.clone().enumerate() {
-        require!(
-            bytes.is_empty() || bytes.start.is_multiple_of(alignment),
-            "{name} at {:#x} is not aligned to {alignment} B",
-            bytes.start
-        );
-        for (_, other) in extents.clone().enumerate().filter(|&(i, _)| is_written && i != index) {
-            require!(
-                bytes.start.max(other.bytes.start) >= bytes.end.min(other.bytes.end),
-                "{name} overlaps {}; give it memory of its own",
-                other.name
-            );
-        }
-    }
-    Ok(())
-}
 
 impl Request {
     /// Everything but where the buffers are and what is written.
@@ -104,19 +57,20 @@ impl Request {
             "d_sinks needs a backward call with sinks"
         );
 
-        let tensors = self.tensors().enumerate().map(|(index, (name, operand))| {
-            Extent::of_tensor(name, operand, if is_backward { index > 4 } else { index == 0 })
-        });
-        let arrays = Role::ALL.into_iter().filter_map(|role| {
-            let Array { address, len } = self.arrays[role]?;
+        let mut extents = Extents::default();
+        self.tensors().enumerate().try_for_each(|(index, (name, operand))| {
+            extents.add_tensor(name, operand, if is_backward { index > 4 } else { index == 0 })
+        })?;
+        self.bias.iter().try_for_each(|bias| extents.add_tensor("the bias", bias, false))?;
+        for role in Role::ALL {
+            let Some(Array { address, len }) = self.arrays[role] else { continue };
             let (len, is_written) = match role {
                 Role::Lse => (rows, !is_backward),
                 _ => (len, matches!(role, Role::MaxLogit | Role::DSinks | Role::Workspace)),
             };
-            Some(Extent::of_array(role, Array { address, len }, is_written))
-        });
-        let bias = self.bias.iter().map(|bias| Extent::of_tensor("the bias", bias, false));
-        check_extents(tensors.chain(arrays).chain(bias)).map(|()| sizes)
+            extents.add_array(role, Array { address, len }, is_written)?;
+        }
+        Ok(sizes)
     }
 
     fn check_len(&self, role: Role, allowed: &[u64], meaning: &str) -> Result<()> {
