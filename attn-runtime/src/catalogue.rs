@@ -112,8 +112,9 @@ fn not_listed(request: &Request, device: Device, toolkit: Version) -> Error {
         })
         .collect();
     let message = format!(
-        "no variant has a kernel for this call; remedy: add the last of these lines to the file that \
-         ATTN_VARIANTS names, or make one of them all and name it there, and rebuild\n\n\
+        "no variant has a kernel for this call; remedy: add the last line below to the file that \
+         ATTN_VARIANTS names, and rebuild\n\
+         If it names none, start one like this. It replaces the default variants.\n\n\
          version: 1\narchs: [{sm}]\nvariants:\n  {}: {{ {settings} }}\n",
         name.join("_")
     );
