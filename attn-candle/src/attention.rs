@@ -86,14 +86,6 @@ impl Attention {
         lse: &Tensor,
         d_out: &Tensor,
     ) -> Result<Vec<Tensor>> {
-        let constants = [("the bias", &self.bias), ("alibi_slopes", &self.arrays[Role::Slopes])];
-        for (name, constant) in constants {
-            if constant.as_ref().is_some_and(Tensor::track_op) {
-                return Err(invalid!(
-                    "attn gives no gradient for {name}; pass it through `detach`"
-                ));
-            }
-        }
         let (bias, d_out) = (self.bias_by_token()?, d_out.contiguous()?);
         let (mut inputs, mut request) = self.request(bias.as_ref())?;
         request.options.splits = None;
@@ -121,6 +113,14 @@ impl Attention {
         }
         launch(&engine, inputs, request)?;
         Ok(gradients.into_iter().map(Output::into_tensor).collect())
+    }
+
+    /// An input that has no gradient, and that autograd would want one for.
+    pub(crate) fn tracked_constant(&self) -> Option<(&'static str, &Tensor)> {
+        let arrays = self.arrays.iter().filter(|(role, _)| *role != Role::Sinks);
+        let bias = self.bias.iter().map(|bias| ("the bias", bias));
+        bias.chain(arrays.map(|(role, tensor)| (role.name(), tensor)))
+            .find(|(_, tensor)| tensor.track_op())
     }
 
     fn is_dense(&self) -> bool {

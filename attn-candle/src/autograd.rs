@@ -11,10 +11,19 @@ use candle_core::{
 };
 
 use crate::attention::{Attention, Forward, Statistics};
+use crate::error::invalid;
 use crate::memory::{Output, cuda_device};
 
 /// Runs `attention`, and gives its output, within autograd, and then at least these `statistics`.
 pub(crate) fn run(attention: Attention, statistics: Statistics) -> Result<(Tensor, Vec<Tensor>)> {
+    if let Some((name, constant)) = attention.tracked_constant() {
+        // Running is fine, as in inference on variables. Training must not go on without that gradient.
+        let Forward { out, statistics } = attention.forward(statistics)?;
+        let refuse = move |_: &Tensor, _: &Tensor| {
+            Err(invalid!("attn gives no gradient for {name}; pass it through `detach`"))
+        };
+        return Ok((attention.qkv[0].apply_op2(constant, Node::new(out, refuse))?, statistics));
+    }
     let sinks = attention.arrays[Role::Sinks].clone().filter(Tensor::track_op);
     if sinks.is_none() && !attention.qkv.iter().any(Tensor::track_op) {
         let Forward { out, statistics } = attention.forward(statistics)?;

@@ -71,11 +71,12 @@ fn sinks_are_a_fourth_input_and_a_bias_must_be_a_constant() {
     let only_sinks = [q, k, v, inputs[3].clone()];
     let d_sinks = |out: &Tensor| download(out.backward().unwrap().get(&inputs[3]).unwrap());
     assert_eq!(d_sinks(&run(&only_sinks, &bias)), d_sinks(&out));
-    fails(
-        run(&inputs, &variable(bias)).backward(),
-        ErrorKind::InvalidArgument,
-        "no gradient for the bias",
-    );
+
+    let [q, k, v, _] = only_sinks;
+    for others in [inputs.clone(), [q, k, v, sinks]] {
+        let out = run(&others, &variable(bias.clone()));
+        fails(out.backward(), ErrorKind::InvalidArgument, "no gradient for the bias");
+    }
 }
 
 #[test]

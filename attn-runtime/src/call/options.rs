@@ -84,7 +84,7 @@ impl<'a, K, Q: Element, Kv: Element, State> Call<'a, K, Q, Kv, State> {
         Sinks: fn sinks(sinks: impl Into<Slice<'a, f32>>) |call| call.floats(Role::Sinks, sinks);
 
         /// For `dropout: true`: drops each weight with this `probability`, rounded to a multiple of 2^-16,
-        /// and scales the others up to match. Each pair of `seed` and `offset` draws another mask.
+        /// and scales the others up to match. Another `seed`, or another `offset`, draws another mask.
         Dropout: fn dropout(probability: f32, seed: u64, offset: u64) |call| {
             call.options.dropout = Some(Dropout { probability, seed, offset })
         };
