@@ -15,8 +15,7 @@
 // keys concerned: the usual kernel has no register to spare for the choice.
 #pragma once
 
-#include <attn/core/dropout.cuh>
-#include <attn/core/scores.cuh>
+#include <attn/core/score_gradient.cuh>
 #include <attn/core/walk.cuh>
 #include <attn/kernels/backward_rows.cuh>
 #include <attn/kernels/mma_tiles.cuh>
@@ -62,7 +61,6 @@ template <class Config, class Tile, Gradient Of, bool Refines = false> class Mma
   using Cursor = typename Walk::Cursor;
   using QkGradient = Accumulator<kWarpRows, Config::kQkDim>;
   using VGradient = Accumulator<kWarpRows, Config::kVDim>;
-  static_assert(Scores::kRows * Scores::kColumns <= 32 || !Config::kDropout);
 
   // The owned tiles stay in registers as far as the sums leave room, and are otherwise read for
   // every streamed tile. `per_thread` is the registers that a warp's rows take for so many bytes.
@@ -169,14 +167,8 @@ template <class Config, class Tile, Gradient Of, bool Refines = false> class Mma
       }
     }
     if constexpr (kMakesQk) store(d_qk_, p_.scoring.scale, d_qk());
-    if constexpr (kMakesV)
-      store(d_v_, Config::kDropout ? p_.dropout.gain / early_gain() : 1.f, b_.d_v);
+    if constexpr (kMakesV) store(d_v_, late_gain<Config>(p_), b_.d_v);
     return true;
-  }
-
-  // The part of dropout's 1 / (1 - p) that P gets before it is rounded: all, if that fits f16.
-  ATTN_DEVICE float early_gain() const {
-    return Config::kDropout ? fminf(p_.dropout.gain, 32768.f) : 1.f;
   }
 
   ATTN_DEVICE void load_owned() {
@@ -312,14 +304,9 @@ template <class Config, class Tile, Gradient Of, bool Refines = false> class Mma
   // One step of the main loop, for the streamed tile that begins at position `first`.
   template <bool Boundary>
   ATTN_DEVICE void backward_tile(int head, int first, bool is_mixed, u32 stage) {
-    const int first_token = kOwnsKeys ? first : first_row(), key = kOwnsKeys ? first_row() : first;
-    const auto query_of = [&](int r) {
-      // No query of an interior tile is past the end, but for those of an owned tile.
-      const int token = first_token + Scores::row_of(r);
-      return Query{kOwnsKeys && !Boundary ? token : min(token, work_.sequence.q.len - 1), head};
-    };
-    const ScoreMod score_mod(p_, work_.sequence, query_of, [](int) { return 1.f; });
-    const auto biases = score_mod.template load_biases<Boundary>(key);
+    const ScoreGradient<Config, Scores, Boundary> step(p_, work_.sequence,
+                                                       {kOwnsKeys ? first : first_row(), head},
+                                                       kOwnsKeys ? first_row() : first);
 
     // 1. S = Q K^T and dP = dO V^T.
     Scores scores, d_scores;
@@ -328,59 +315,22 @@ template <class Config, class Tile, Gradient Of, bool Refines = false> class Mma
       multiply_sides<Config::kVDim, kHoldsV>(d_scores, own_v_, QkTile<Tile::kRows>::kBytes,
                                              stage + QkTile<kStreamed>::kBytes);
     }
-    const u32 kept = apply_dropout(d_scores, head, first_token, key);
 
-    // 2. dP - delta, times the softcap's derivative while its tanh is at hand.
+    // 2. P = exp(S - lse) and dS = P (dP - delta).
+    const auto kept = step.draw();
     RowTerms terms[Scores::kRows];
     read_terms(terms, stage);
-    score_mod.softcap(scores);
+    Scores slopes = step.modify(scores, is_mixed);
+    if constexpr (Refines) subtract_bases(scores, [&](int r) { return step.query(r); });
+    step.exponentiate(scores, slopes, [&](int r) { return terms[r].offset; });
+    step.drop(scores, kept);
     if constexpr (kMakesQk) {
-      for_each_value<Scores>([&](int r, int c) {
-        d_scores.at(r, c) -= terms[r].delta;
-        if (Config::kSoftcap) d_scores.at(r, c) *= fmaf(-scores.at(r, c), scores.at(r, c), 1.f);
-      });
+      step.differentiate(p_, d_scores, slopes, kept, [&](int r) { return terms[r].delta; });
     }
 
-    // 3. P = exp(S - lse) and dS = P (dP - delta). Huge scores round so coarsely that the exponent
-    // could pass 0, hence the clamp.
-    score_mod.add(scores, biases, key);
-    if constexpr (kMakesQk) score_mod.chain_function(d_scores, scores, key);
-    score_mod.apply_function(scores, key);
-    if constexpr (Boundary) apply_masks(scores, query_of, key, is_mixed);
-    if constexpr (Boundary && kOwnsKeys && Config::kScore) {
-      // The user's function may make anything of the zeros that stand for queries past the end.
-      for_each_value<Scores>([&](int r, int c) {
-        if (first + Scores::row_of(r) < work_.sequence.q.len) return;
-        scores.at(r, c) = ptx::negative_infinity();
-      });
-    }
-    if constexpr (Refines) subtract_bases(scores, query_of);
-    for_each_value<Scores>([&](int r, int c) {
-      const float exponent = fmaf(scores.at(r, c), score_mod.scale_log2(r), terms[r].offset);
-      const float probability = ptx::exp2(ptx::minimum(exponent, 0.f));
-      if (kMakesQk) d_scores.at(r, c) *= probability;
-      // Its derivative need not be finite at a hidden key.
-      if (kMakesQk && Config::kScore && probability == 0.f) d_scores.at(r, c) = 0.f;
-      const bool is_kept = !Config::kDropout || (kept >> (r * Scores::kColumns + c) & 1);
-      scores.at(r, c) = is_kept ? probability * early_gain() : 0.f;
-    });
-
-    // 4. dV += P^T dO, and either dK += dS^T Q or dQ += dS K.
+    // 3. dV += P^T dO, and either dK += dS^T Q or dQ += dS K.
     if constexpr (kMakesV) accumulate(d_v_, scores, stage + QkTile<kStreamed>::kBytes);
     if constexpr (kMakesQk) accumulate(d_qk_, d_scores, stage);
-  }
-
-  // Applies the forward pass's dropout to dP. Returns a bit for each weight that it kept.
-  ATTN_DEVICE u32 apply_dropout(Scores& d_scores, int head, int first_token, int key) const {
-    u32 kept = 0;
-    if constexpr (Config::kDropout) {
-      const u32 stream = u32(work_.sequence.index) * p_.batch.heads + head;
-      draw_dropout<Scores>(p_.dropout, stream, first_token, key, [&](int r, int c, bool is_kept) {
-        kept |= u32(is_kept) << (r * Scores::kColumns + c);
-        if (kMakesQk) d_scores.at(r, c) = is_kept ? d_scores.at(r, c) * p_.dropout.gain : 0.f;
-      });
-    }
-    return kept;
   }
 
   template <class QueryOf> ATTN_DEVICE void subtract_bases(Scores& scores, QueryOf query_of) const {
