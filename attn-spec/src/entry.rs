@@ -58,11 +58,13 @@ pub enum Entry {
     Pad,
     /// Writes the gradients of a padded batch's padding.
     PadGradients,
+    /// The gradient of the bias.
+    DBias,
 }
 
 impl Entry {
     /// Every entry point, in the order of its number, with what it adds to the kernel's name.
-    pub const ALL: [(Self, &str); 21] = [
+    pub const ALL: [(Self, &str); 22] = [
         (Self::Forward, ""),
         (Self::Decode, "_decode"),
         (Self::Combine, "_combine"),
@@ -84,6 +86,7 @@ impl Entry {
         (Self::Order, "_order"),
         (Self::Pad, "_pad"),
         (Self::PadGradients, "_pad_gradients"),
+        (Self::DBias, "_dbias"),
     ];
 
     /// Its symbol in the kernel called `name`.
@@ -98,7 +101,10 @@ impl Entry {
 
     /// Whether it multiplies matrices, and so works in a tile.
     pub(crate) fn has_tile(self) -> bool {
-        matches!(self, Self::Forward | Self::Decode | Self::DQ | Self::DKv | Self::Refine)
+        matches!(
+            self,
+            Self::Forward | Self::Decode | Self::DQ | Self::DKv | Self::Refine | Self::DBias
+        )
     }
 }
 

@@ -42,6 +42,8 @@ pub struct Kernel {
     pub d_q_tile: Option<Tile>,
     /// The tile for the gradients of K and V.
     pub d_kv_tile: Option<Tile>,
+    /// The tile for the gradient of the bias.
+    pub d_bias_tile: Option<Tile>,
     /// The number of the [`Interface`] that it was compiled for.
     pub interface: u32,
     /// The functions in its image.
@@ -56,9 +58,11 @@ impl Kernel {
         let room = SharedMemory::of(arch);
         let [tile, decode_tile, d_q_tile, d_kv_tile] =
             TILED.map(|(entry, _)| config.tiles_of(entry).default_tile(&config, entry, room));
+        let d_bias_tile: Option<Tile> = None;
         let entries = Entry::ALL.into_iter().map(|(entry, _)| entry).filter(|entry| match entry {
             Forward | Merge => true,
             Decode => decode_tile.is_some(),
+            DBias => d_bias_tile.is_some(),
             Combine => config.split_kv,
             Plan => config.split_kv && matches!(config.layout, Layout::Varlen | Layout::Paged),
             Classify | List | Order => config.is_sparse(),
@@ -76,6 +80,7 @@ impl Kernel {
             decode_tile,
             d_q_tile,
             d_kv_tile,
+            d_bias_tile,
             interface: Interface::CURRENT,
             entries: entries.collect(),
         }
@@ -133,6 +138,7 @@ impl Kernel {
             Entry::Decode => self.decode_tile.as_ref(),
             Entry::DQ => self.d_q_tile.as_ref(),
             Entry::DKv => self.d_kv_tile.as_ref(),
+            Entry::DBias => self.d_bias_tile.as_ref(),
             Entry::Refine if self.entries.contains(entry) => self.d_kv_tile.as_ref(),
             _ => None,
         }
@@ -166,7 +172,8 @@ impl Kernel {
             let _ = match (key, value) {
                 (Key::Family, _) => Ok(()),
                 (Key::HeadDim, _) => write!(name, "_d{value}"),
-                (_, Value::Flag(_)) => write!(name, "_{key}"),
+                (_, Value::Flag(false)) => write!(name, "_not_{key}"),
+                (_, Value::Flag(true)) => write!(name, "_{key}"),
                 (Key::OutDtype | Key::KvDtype | Key::Accum | Key::BlockMask, _) => {
                     write!(name, "_{key}_{value}")
                 }

@@ -303,6 +303,10 @@ options! {
     Backward backward: bool as Flag = false, parse_flag, Extra, "kBackward", [
         Switch("true", &["training", "is_training", "requires_grad", "bwd"]),
     ];
+    /// Whether the backward pass can also give the gradient of the bias.
+    BiasGrad bias_grad: bool as Flag = false, parse_flag, Extra, "kBiasGrad";
+    /// Whether gradients have the same bits in every run. Without that, dQ is summed by atomics, which is faster.
+    Deterministic deterministic: bool as Flag = true, parse_flag, Result, "kDeterministic";
     /// The instructions that the kernel is built around.
     Family family: Family as Family = Family::Auto, str::parse, Speed, "kFamily";
 }

@@ -309,6 +309,8 @@ parameters! {
         lists: TileLists,
         /// What the user's functions read.
         inputs: Inputs,
+        /// The address of dropout's seed and offset, if they are on the device.
+        dropout_state: u64,
     }
 
     /// What sorting the tiles of one launch needs beside that launch's parameters.
@@ -391,6 +393,20 @@ parameters! {
         bases: Tensor,
         /// A word for each head of each sequence: whether any of its bases is not 0.
         has_bases: Tensor,
+        /// The gradient of the log-sum-exp; absent if it has none.
+        d_lse: Tensor,
+        /// The gradient of the bias, laid out like it, with no stride along an axis that is summed over.
+        d_bias: Tensor,
+        /// Where dQ is summed in f32, in any order: the first of its panels of columns.
+        q_sums: Tensor,
+        /// The bytes from one of those panels to the next.
+        q_panel_stride: i64,
+        /// The address of the partial dK and dV of blocks that share a GQA group, or 0 if none do.
+        key_parts: u64,
+        /// The blocks that share a GQA group.
+        head_splits: i32,
+        /// The query heads that each of those takes, but for the last.
+        split_heads: i32,
     }
 
     /// Two results to merge into a third.

@@ -40,6 +40,8 @@ impl Design for Mma {
             offer(Key::MaxLogit, "false true"),
             offer(Key::SplitKv, "false true"),
             offer(Key::Backward, "false true"),
+            offer(Key::BiasGrad, "false true"),
+            offer(Key::Deterministic, "true false"),
         ]
     }
 

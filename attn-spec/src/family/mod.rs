@@ -147,7 +147,7 @@ impl Kernel {
             Entry::Prepare => backward::prepare(),
             Entry::DQ => backward::d_q(self),
             Entry::DKv | Entry::Refine => backward::d_kv(self, entry),
-            Entry::DSinks => backward::d_sinks(),
+            Entry::DSinks | Entry::DBias => backward::d_sinks(),
         }
     }
 }

@@ -46,6 +46,8 @@ impl Design for Wgmma {
             offer(Key::MaxLogit, "false true"),
             offer(Key::SplitKv, "false true"),
             offer(Key::Backward, "false true"),
+            offer(Key::BiasGrad, "false true"),
+            offer(Key::Deterministic, "true false"),
             offer(Key::Quant, "none int8_fp8"),
             offer(Key::Accum, "fp32 fp32+fp32").ruled_out("fp16 fp16+fp32 fp32+fp16"),
             offer(Key::Accum, "fp32").with(&[(Key::Quant, "none")]),

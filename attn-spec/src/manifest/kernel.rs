@@ -16,6 +16,8 @@ pub(crate) struct StoredKernel {
     decode_tile: Option<Tile>,
     d_q_tile: Option<Tile>,
     d_kv_tile: Option<Tile>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    d_bias_tile: Option<Tile>,
     /// Absent in interface 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     linkage: Option<Linkage>,
@@ -40,9 +42,10 @@ impl Linkage {
 
 impl From<Kernel> for StoredKernel {
     fn from(kernel: Kernel) -> Self {
-        let Kernel { config, target, tile, decode_tile, d_q_tile, d_kv_tile, .. } = kernel;
+        let Kernel { config, target, tile, decode_tile, d_q_tile, d_kv_tile, d_bias_tile, .. } =
+            kernel;
         let linkage = (kernel.interface != first::NUMBER).then(|| Linkage::of(&kernel));
-        Self { config, target, tile, decode_tile, d_q_tile, d_kv_tile, linkage }
+        Self { config, target, tile, decode_tile, d_q_tile, d_kv_tile, d_bias_tile, linkage }
     }
 }
 
@@ -50,14 +53,31 @@ impl TryFrom<StoredKernel> for Kernel {
     type Error = String;
 
     fn try_from(stored: StoredKernel) -> Result<Self, String> {
-        let StoredKernel { config, target, tile, decode_tile, d_q_tile, d_kv_tile, linkage } =
-            stored;
+        let StoredKernel {
+            config,
+            target,
+            tile,
+            decode_tile,
+            d_q_tile,
+            d_kv_tile,
+            d_bias_tile,
+            linkage,
+        } = stored;
         let (interface, entries) = match &linkage {
             Some(linkage) => (linkage.interface, linkage.entry_points.keys().copied().collect()),
             None => (first::NUMBER, first::entries(&config, decode_tile.is_some())),
         };
-        let kernel =
-            Self { config, target, tile, decode_tile, d_q_tile, d_kv_tile, interface, entries };
+        let kernel = Self {
+            config,
+            target,
+            tile,
+            decode_tile,
+            d_q_tile,
+            d_kv_tile,
+            d_bias_tile,
+            interface,
+            entries,
+        };
         let checked = check(&kernel, linkage.as_ref());
         checked.map(|()| kernel).map_err(|how| format!("the kernel {} {how}", kernel.name()))
     }

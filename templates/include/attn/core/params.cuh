@@ -323,8 +323,10 @@ struct Params {
   TileLists lists;
   // What the user's functions read.
   Inputs inputs;
+  // The address of dropout's seed and offset, if they are on the device.
+  u64 dropout_state;
 };
-static_assert(sizeof(Params) == 920);
+static_assert(sizeof(Params) == 928);
 static_assert(offsetof(Params, q) == 0);
 static_assert(offsetof(Params, k) == 32);
 static_assert(offsetof(Params, v) == 64);
@@ -350,6 +352,7 @@ static_assert(offsetof(Params, attn_mask) == 624);
 static_assert(offsetof(Params, block_mask) == 656);
 static_assert(offsetof(Params, lists) == 688);
 static_assert(offsetof(Params, inputs) == 728);
+static_assert(offsetof(Params, dropout_state) == 920);
 
 // What sorting the tiles of one launch needs beside that launch's parameters.
 struct SortParams {
@@ -458,8 +461,22 @@ struct BackwardParams {
   Tensor bases;
   // A word for each head of each sequence: whether any of its bases is not 0.
   Tensor has_bases;
+  // The gradient of the log-sum-exp; absent if it has none.
+  Tensor d_lse;
+  // The gradient of the bias, laid out like it, with no stride along an axis that is summed over.
+  Tensor d_bias;
+  // Where dQ is summed in f32, in any order: the first of its panels of columns.
+  Tensor q_sums;
+  // The bytes from one of those panels to the next.
+  i64 q_panel_stride;
+  // The address of the partial dK and dV of blocks that share a GQA group, or 0 if none do.
+  u64 key_parts;
+  // The blocks that share a GQA group.
+  i32 head_splits;
+  // The query heads that each of those takes, but for the last.
+  i32 split_heads;
 };
-static_assert(sizeof(BackwardParams) == 232);
+static_assert(sizeof(BackwardParams) == 352);
 static_assert(offsetof(BackwardParams, d_out) == 0);
 static_assert(offsetof(BackwardParams, d_q) == 32);
 static_assert(offsetof(BackwardParams, d_k) == 64);
@@ -468,6 +485,13 @@ static_assert(offsetof(BackwardParams, terms) == 128);
 static_assert(offsetof(BackwardParams, d_sinks) == 160);
 static_assert(offsetof(BackwardParams, bases) == 168);
 static_assert(offsetof(BackwardParams, has_bases) == 200);
+static_assert(offsetof(BackwardParams, d_lse) == 232);
+static_assert(offsetof(BackwardParams, d_bias) == 264);
+static_assert(offsetof(BackwardParams, q_sums) == 296);
+static_assert(offsetof(BackwardParams, q_panel_stride) == 328);
+static_assert(offsetof(BackwardParams, key_parts) == 336);
+static_assert(offsetof(BackwardParams, head_splits) == 344);
+static_assert(offsetof(BackwardParams, split_heads) == 348);
 
 // Two results to merge into a third.
 struct MergeParams {

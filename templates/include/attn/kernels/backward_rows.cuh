@@ -12,7 +12,8 @@ struct alignas(8) RowTerms {
   // Minus the log-sum-exp, in base 2, so that P = exp2(score x scale + offset). For a row without
   // keys it is -inf and not +inf, which makes P zero.
   float offset;
-  // The sum of dO x O over the row, which FlashAttention calls D.
+  // The sum of dO x O over the row, which FlashAttention calls D, less the gradient of the
+  // log-sum-exp.
   float delta;
 
   // Whether the log-sum-exp is so large that f32 has lost too much of it. At -10^9, as under a
@@ -96,6 +97,11 @@ ATTN_DEVICE void prepare_rows(const Params& p, const BackwardParams& b) {
     largest = ptx::max_over<kLanes>(largest);
     if (threadIdx.x % kLanes != 0 || row >= work.rows) continue;
     const float lse = ptx::read<float>(sequence.locate_query(p.lse, query));
+    if (b.d_lse.address != 0 && lse != ptx::negative_infinity()) {
+      const float d_lse = ptx::read<float>(sequence.locate_query(b.d_lse, query));
+      delta -= d_lse;
+      largest = fmaxf(largest, fabsf(d_lse));
+    }
     RowTerms terms{lse == ptx::negative_infinity() ? lse : -lse * ptx::kLog2E, delta};
     // A row of padding has no gradient to pass on, and is not worth refining.
     if (largest == 0.f && terms.is_coarse<Config>()) terms.offset = ptx::negative_infinity();
