@@ -72,8 +72,8 @@ pub use attn_macros::attention_kernel;
 pub use attn_macros::catalogue;
 pub use attn_runtime::{
     Append, Backward, CacheCopy, Call, Element, Error, ErrorKind, Index, Input, InputElement,
-    Kernel, KvCache, Limits, MaskView, Merge, Paged, Result, Rope, RopeLayout, Signature, Slice,
-    SliceMut, Slots, SortedTiles, Splits, Varlen, View, ViewMut, context,
+    Kernel, KvCache, Limits, MaskView, Merge, MergeBackward, Paged, Result, Rope, RopeLayout,
+    Signature, Slice, SliceMut, Slots, SortedTiles, Splits, Varlen, View, ViewMut, context,
 };
 #[doc(no_inline)]
 pub use attn_runtime::{F8E4M3, bf16, cudarc, f16};
@@ -110,7 +110,8 @@ pub use attn_spec::{
 /// ```
 pub mod dynamic {
     pub use attn_runtime::dynamic::{
-        Append, Backward, CacheCopy, Call, Catalogue, Input, Kernels, Merge, View, ViewMut,
+        Append, Backward, CacheCopy, Call, Catalogue, Input, Kernels, Merge, MergeBackward, View,
+        ViewMut,
     };
     pub use attn_spec::AttentionConfig;
 }

@@ -95,6 +95,7 @@ impl<'a> Inputs<'a> {
         let allowed: &[DType] = match role.element() {
             Element::F32 => &[DType::F32],
             Element::I32 => &[DType::U32, DType::I32],
+            Element::U64 => &[DType::I64],
             Element::E8M0 | Element::U8 => &[DType::U8, DType::F8E8M0],
         };
         check_dtype(role.name(), tensor, allowed)?;

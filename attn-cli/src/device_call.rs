@@ -75,6 +75,7 @@ impl<'a> DeviceCall<'a> {
     ) -> Result<Self> {
         let mut memory = Memory { gpu, inputs: Vec::new(), outputs: Vec::new() };
         let mut forward = call.request(|bytes| memory.upload(bytes))?;
+        let d_lse = forward.arrays[Role::DLse].take();
         let statistics =
             [Access::Saved, Access::Statistic].map(|access| Role::taken_by(config, access));
         let outputs =
@@ -85,7 +86,9 @@ impl<'a> DeviceCall<'a> {
         if let Some(d_out) = &call.d_out {
             let d_out = d_out.operand(memory.upload(&d_out.bytes)?, BSHD)?;
             let request = backward.insert(forward.backward(d_out));
-            let outputs = request.backward_outputs()?;
+            request.arrays[Role::DLse] = d_lse;
+            let mut outputs = request.backward_outputs()?;
+            outputs.extend(request.d_bias_output()?.filter(|_| config.bias_grad));
             memory.attach(request, outputs)?;
         }
         for request in [&mut forward].into_iter().chain(&mut backward) {

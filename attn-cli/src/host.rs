@@ -121,7 +121,8 @@ impl HostCall {
         }
     }
 
-    /// The forward request, without its outputs. `upload` gives the address of each input's bytes.
+    /// The forward request, without its outputs and with every array, even `d_lse`. `upload` gives the address of
+    /// each input's bytes.
     pub(crate) fn request(&self, mut upload: impl FnMut(&[u8]) -> Result<u64>) -> Result<Request> {
         let mut operand = |tensor: &HostTensor, axes| tensor.operand(upload(&tensor.bytes)?, axes);
         let [q, k, v] = &self.inputs;
@@ -178,9 +179,14 @@ impl HostCall {
         Some(call)
     }
 
-    /// How many elements an array of this call has.
+    /// The shape of an array of this call.
+    pub(crate) fn dims_of(&self, role: Role) -> Result<Vec<usize>> {
+        Ok(self.request(|_| Ok(0))?.dims_of(role))
+    }
+
+    /// How many elements it has.
     pub(crate) fn len_of(&self, role: Role) -> Result<usize> {
-        Ok(self.request(|_| Ok(0))?.dims_of(role).iter().product())
+        Ok(self.dims_of(role)?.iter().product())
     }
 
     pub(crate) fn set_floats(&mut self, role: Role, values: impl IntoIterator<Item = f32>) {

@@ -132,7 +132,7 @@ impl Call {
             reader.written("dk", dk, keys)?,
             reader.written("dv", dv, keys)?,
         ];
-        request.gradients = Some(Gradients { d_out, of_inputs });
+        request.gradients = Some(Gradients { d_out, of_inputs, d_bias: None });
         for (role, tensor) in [Role::Lse, Role::DSinks].into_iter().zip(&statistics) {
             request.arrays[role] = Some(reader.array_of(Element::F32, role.name(), tensor)?);
         }

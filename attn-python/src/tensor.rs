@@ -84,6 +84,7 @@ impl Kind {
             Element::I32 => &["int32"],
             Element::E8M0 => &["float8_e8m0fnu", "uint8"],
             Element::U8 => &["uint8"],
+            Element::U64 => &["int64", "uint64"],
         }
     }
 

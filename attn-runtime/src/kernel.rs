@@ -5,8 +5,8 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 
 use crate::engine::Engine;
-use crate::signature::{Merges, Reads, image_of};
-use crate::{Call, Element, Limits, Merge, Result, Signature, Slice, View, dynamic};
+use crate::signature::{Merges, Reads, Takes, image_of, option};
+use crate::{Call, Element, Limits, Merge, MergeBackward, Result, Signature, Slice, View, dynamic};
 
 /// The kernels of the annotated type `K`, loaded in one context.
 ///
@@ -65,6 +65,20 @@ impl<K: Signature> Kernel<K> {
     {
         let parts = [(first.0.into(), first.1.into()), (second.0.into(), second.1.into())];
         Merge::new(dynamic::Merge::new(&self.engine, parts))
+    }
+
+    /// Begins the backward pass of a [merge](Self::merge), given its two parts and the gradient of its output.
+    pub fn merge_backward<'a, T: Element>(
+        &'a self,
+        first: (View<'a, T>, impl Into<Slice<'a, f32>>),
+        second: (View<'a, T>, impl Into<Slice<'a, f32>>),
+        d_out: View<'a, T>,
+    ) -> MergeBackward<'a, T>
+    where
+        K: Merges<T> + Takes<option::Backward>,
+    {
+        let parts = [(first.0.into(), first.1.into()), (second.0.into(), second.1.into())];
+        MergeBackward::new(dynamic::MergeBackward::new(&self.engine, parts, d_out.into()))
     }
 
     /// The bytes of a workspace that is enough for every call within `limits`, on this GPU. See [`Limits`].

@@ -29,7 +29,7 @@ mod tensor_map;
 mod view;
 
 pub use cache::{Index, KvCache, Rope, RopeLayout, Slots};
-pub use call::{Append, Backward, CacheCopy, Call, Merge, Paged, Varlen};
+pub use call::{Append, Backward, CacheCopy, Call, Merge, MergeBackward, Paged, Varlen};
 pub use cudarc;
 pub use device::context;
 pub use element::Element;

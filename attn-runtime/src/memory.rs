@@ -70,4 +70,4 @@ macro_rules! memory {
         }
     };
 }
-memory!(F16(f16), Bf16(bf16), F32(f32), E4m3(F8E4M3), I32(i32), I64(i64), U8(u8));
+memory!(F16(f16), Bf16(bf16), F32(f32), E4m3(F8E4M3), I32(i32), I64(i64), U8(u8), U64(u64));

@@ -222,12 +222,14 @@ pub trait TensorsOf<K, T> {
 }
 
 macro_rules! markers {
+    (@owner DBias) => { "Backward" };
+    (@owner $name:ident) => { "Call" };
     ($($key:ident { $($name:ident $method:literal = $use:expr,)+ })+) => {
         /// The options of a call, as types. Each is named after the method that gives it.
         pub mod option {$($(
             #[doc = concat!(
-                "Stands for [`Call::", $method, "`](crate::Call::", $method, ") in the bounds [`Takes`](super::Takes) \
-                 and [`Give`](super::Give), which have examples."
+                "Stands for [`", $method, "`](crate::", markers!(@owner $name), "::", $method, ") in the bounds \
+                 [`Takes`](super::Takes) and [`Give`](super::Give), which have examples."
             )]
             #[derive(Debug)]
             pub enum $name {}

@@ -9,8 +9,8 @@ use crate::{Config, Dtype, Effect, HeadDim, Key, ParseError, Settings};
 /// A model's attention as values, such as a server reads from the model's config at start-up.
 ///
 /// It has the keys of a variant in `variants.yaml`, with the same defaults, and a method for each. As there, FP8
-/// queries need an `out_dtype`. `split_kv`, `max_logit` and `backward` are open until they are set: a kernel with
-/// them serves, and so does one without.
+/// queries need an `out_dtype`. `split_kv`, `max_logit`, `backward` and `bias_grad` are open until they are set: a
+/// kernel with them serves, and so does one without. So is `deterministic`, unless `backward` is true.
 ///
 /// ```
 /// # use attn_spec::{AttentionConfig, Dtype, Layout, Mask};
@@ -69,6 +69,7 @@ impl AttentionConfig {
         let config = self.to_config();
         let is_open = |key: Key| match key.effect() {
             Effect::Tensors | Effect::Result => false,
+            Effect::Extra if key == Key::Deterministic && config.backward => false,
             Effect::Extra => self.settings.get(key).is_none(),
             Effect::Speed => config.essentials().get(key).is_none(),
         };

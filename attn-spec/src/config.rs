@@ -75,6 +75,12 @@ impl Settings {
         self.0[key as usize].replace(value)
     }
 
+    /// Leaves `key` open, and returns the value that it had.
+    #[inline]
+    pub fn take(&mut self, key: Key) -> Option<Value> {
+        self.0[key as usize].take()
+    }
+
     /// The keys that were given, with their values as written: `same` stays `same`.
     pub fn iter(&self) -> impl Iterator<Item = (Key, Value)> {
         Key::ALL.iter().filter_map(|&key| Some((key, self.as_written(key)?)))

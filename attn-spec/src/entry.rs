@@ -60,11 +60,13 @@ pub enum Entry {
     PadGradients,
     /// The gradient of the bias.
     DBias,
+    /// The gradients of the two parts of a merge.
+    MergeBackward,
 }
 
 impl Entry {
     /// Every entry point, in the order of its number, with what it adds to the kernel's name.
-    pub const ALL: [(Self, &str); 22] = [
+    pub const ALL: [(Self, &str); 23] = [
         (Self::Forward, ""),
         (Self::Decode, "_decode"),
         (Self::Combine, "_combine"),
@@ -87,6 +89,7 @@ impl Entry {
         (Self::Pad, "_pad"),
         (Self::PadGradients, "_pad_gradients"),
         (Self::DBias, "_dbias"),
+        (Self::MergeBackward, "_merge_backward"),
     ];
 
     /// Its symbol in the kernel called `name`.

@@ -71,6 +71,7 @@ impl Kernel {
             Append | Copy => config.layout == Layout::Paged,
             Survey | Summarise | QuantiseKv | QuantiseQ => config.quant != Quant::None,
             Prepare | DQ | DKv | Refine => config.backward,
+            MergeBackward => config.backward,
             DSinks => config.backward && config.softmax == Softmax::Learnable,
         });
         Self {

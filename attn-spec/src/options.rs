@@ -304,9 +304,14 @@ options! {
         Switch("true", &["training", "is_training", "requires_grad", "bwd"]),
     ];
     /// Whether the backward pass can also give the gradient of the bias.
-    BiasGrad bias_grad: bool as Flag = false, parse_flag, Extra, "kBiasGrad";
+    BiasGrad bias_grad: bool as Flag = false, parse_flag, Extra, "kBiasGrad", [
+        Switch("true", &["dbias", "d_bias", "return_dbias", "bias_requires_grad"]),
+    ];
     /// Whether gradients have the same bits in every run. Without that, dQ is summed by atomics, which is faster.
-    Deterministic deterministic: bool as Flag = true, parse_flag, Result, "kDeterministic";
+    Deterministic deterministic: bool as Flag = true, parse_flag, Extra, "kDeterministic", [
+        Renamed(&["use_deterministic_algorithm", "is_deterministic"]),
+        Switch("false", &["nondeterministic", "non_deterministic", "allow_nondeterministic"]),
+    ];
     /// The instructions that the kernel is built around.
     Family family: Family as Family = Family::Auto, str::parse, Speed, "kFamily";
 }

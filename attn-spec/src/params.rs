@@ -311,6 +311,10 @@ parameters! {
         inputs: Inputs,
         /// The address of dropout's seed and offset, if they are on the device.
         dropout_state: u64,
+        /// What is added to that seed.
+        dropout_seed: u64,
+        /// What is added to that offset.
+        dropout_offset: u64,
     }
 
     /// What sorting the tiles of one launch needs beside that launch's parameters.
@@ -429,6 +433,22 @@ parameters! {
         tokens: Divisor,
         /// The product of batch, heads and tokens.
         rows: u32,
+    }
+
+    /// The gradients of a merge. Those of log-sum-exps are laid out like the log-sum-exps.
+    struct MergeBackwardParams {
+        /// The gradient of the merged result.
+        d_out: Tensor,
+        /// The gradient of the first part.
+        d_first: Tensor,
+        /// The gradient of the second part.
+        d_second: Tensor,
+        /// The address of the gradient of the merged log-sum-exp, or 0.
+        d_lse: u64,
+        /// The address of the gradient of the first part's log-sum-exp.
+        d_first_lse: u64,
+        /// The address of the gradient of the second part's log-sum-exp.
+        d_second_lse: u64,
     }
 
     /// An array of slots, pages or positions.

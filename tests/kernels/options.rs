@@ -77,7 +77,7 @@ fn solve(server: &Server, problem: &Problem) -> Solution {
         [out, dq, dk, dv].map(|x| download(stream, &x)),
         [lse, max_logit, d_sinks].map(|x| download(stream, &x)),
     );
-    Solution { out, lse, max_logit, dq, dk, dv, d_sinks }
+    Solution { out, lse, max_logit, dq, dk, dv, d_sinks, ..Solution::default() }
 }
 
 #[test]

@@ -8,14 +8,15 @@ use attn_spec::{Config, Effect, Key, Plan, Settings, Status, Value, Variant, Var
 use crate::functions::random_keys;
 use crate::support::{Finish, Scratch};
 
-const FLAG: &[&str] = &["", "true"];
+/// The forward pass alone, and each kind of backward pass.
+const PASSES: &[&str] = &["", "backward=true", "backward=true deterministic=false"];
 
 /// The values of each axis. One that names keys of its own stands for them together.
 type Axes<'a> = &'a [(&'a str, &'a [&'a str])];
 
 /// The options that each test below lists for itself, since they need modes or hardware of their own; and
 /// `inputs`, which follows from the expressions that are drawn.
-const OWN: [Key; 4] = [Key::Quant, Key::Accum, Key::Backward, Key::Inputs];
+const OWN: [Key; 5] = [Key::Quant, Key::Accum, Key::Backward, Key::Deterministic, Key::Inputs];
 
 /// Every other option that changes a result or adds one, with all of its values. A new option joins by itself.
 fn shared_axes() -> Vec<(&'static str, Vec<String>)> {
@@ -105,7 +106,7 @@ fn in_16_bits_on_mma_sync_forward_and_backward() {
     every_pair_agrees(
         "l4",
         "8.9",
-        &[("dtype", &["f16", "bf16"]), ("head_dim", &head_dims), ("backward", FLAG)],
+        &[("dtype", &["f16", "bf16"]), ("head_dim", &head_dims), ("passes", PASSES)],
     );
 }
 

@@ -8,7 +8,7 @@ use crate::signature::{Takes, option};
 use crate::{Element, Result, Slice, SliceMut, ViewMut, dynamic};
 
 /// The gradients of a call, from [`Call::backward`](crate::Call::backward). The same inputs always
-/// give the same bits.
+/// give the same bits, except in dQ under `deterministic: false`.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -44,6 +44,23 @@ impl<'a, K, Q: Element, Kv: Element> Backward<'a, K, Q, Kv> {
         K: Takes<option::Sinks>,
     {
         Self::new(self.pass.d_sinks(d_sinks))
+    }
+
+    /// For `bias_grad: true`: also writes the gradient of the bias, which is 0 wherever the bias is not used. It has
+    /// the bias's shape, and is summed over each axis of size 1.
+    ///
+    /// Along an axis on which the bias is expanded with a stride of 0, it may have the size 1, for the sum.
+    pub fn d_bias(self, d_bias: ViewMut<'a, Q>) -> Self
+    where
+        K: Takes<option::DBias>,
+    {
+        Self::new(self.pass.d_bias(d_bias))
+    }
+
+    /// The gradient of the forward's log-sum-exp, laid out like it, if the loss depends on that: through a merge,
+    /// or a z-loss.
+    pub fn d_lse(self, d_lse: impl Into<Slice<'a, f32>>) -> Self {
+        Self::new(self.pass.d_lse(d_lse))
     }
 
     /// Scratch memory of at least [`Self::workspace_bytes`].

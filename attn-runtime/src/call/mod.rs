@@ -15,7 +15,7 @@ pub use append::Append;
 pub use backward::Backward;
 pub use copy::CacheCopy;
 pub use lengths::{Paged, Varlen};
-pub use merge::Merge;
+pub use merge::{Merge, MergeBackward};
 
 use crate::signature::{Complete, Takes, Writes, option};
 use crate::{Element, Result, Slice, SliceMut, SortedTiles, View, ViewMut, dynamic};

@@ -168,6 +168,11 @@ options! {
         /// For `layout: padded`, with padding on the left: the keys of sequence `i` begin at `kv_starts[i]`.
         [KvStarts] fn kv_starts(kv_starts: impl Into<Slice<'a, i32>>) |call| call.read(Role::FirstKeys, kv_starts.into());
 
+        /// For `dropout: true`: two words that the kernels read and add, wrapping, to the seed and the offset of
+        /// [`Self::dropout`]. A CUDA graph then draws a new mask whenever they have changed, and layers can share
+        /// them under offsets of their own. The backward pass must find them as the forward pass did.
+        [DropoutState] fn dropout_state(state: impl Into<Slice<'a, u64>>) |call| call.read(Role::DropoutState, state.into());
+
         /// For `out_dtype: e4m3`: what the output is divided by before it is rounded, in all or for each
         /// head. Without this it is 1.
         [OutScale] fn out_scale(scale: impl Into<Slice<'a, f32>>) |call| call.read(Role::OutScale, scale.into());
@@ -177,6 +182,15 @@ options! {
 
         /// For `split_kv: true`: how the keys are split (flash-decoding). Without this it is [`Splits::Auto`].
         [Splits] fn splits(splits: Splits) |call| call.options.splits = Some(splits);
+
+        /// With `false`, lets the backward pass take a kernel with `deterministic: false`, which sums dQ in any
+        /// order and is faster. Where none was built, a deterministic one serves. With `true`, no other does.
+        ///
+        /// A call that says neither gets a deterministic kernel, unless the variant that was annotated or selected
+        /// has none. The forward pass is deterministic on every kernel.
+        [Deterministic] fn deterministic(deterministic: bool) |call| {
+            call.options.choose(Key::Deterministic, Value::Flag(deterministic))
+        };
     }
 }
 

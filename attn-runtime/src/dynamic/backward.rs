@@ -7,10 +7,10 @@ use super::{View, ViewMut};
 use crate::error::require;
 use crate::request::{Gradients, Request, Role};
 use crate::stream::Stream;
-use crate::{Result, SliceMut};
+use crate::{Result, Slice, SliceMut};
 
 /// The gradients of a call, from [`Call::backward`](super::Call::backward). The same inputs always give the same
-/// bits.
+/// bits, except in dQ under `deterministic: false`.
 ///
 /// ```no_run
 /// use std::sync::Arc;
@@ -35,6 +35,7 @@ pub struct Backward<'a> {
     pub(super) arguments: Arguments<'a>,
     pub(super) out: View<'a>,
     pub(super) d_out: View<'a>,
+    pub(super) d_bias: Option<ViewMut<'a>>,
     /// Whether the call had also asked for the log-sum-exp to be written.
     pub(super) had_lse: bool,
 }
@@ -43,6 +44,19 @@ impl<'a> Backward<'a> {
     /// Also writes the gradient of each head's sink.
     pub fn d_sinks(mut self, d_sinks: impl Into<SliceMut<'a, f32>>) -> Self {
         self.arguments.write(Role::DSinks, d_sinks.into());
+        self
+    }
+
+    /// As the [typed pass's](crate::Backward::d_bias). It has the dtype of the bias, and its axes are given in the
+    /// same order.
+    pub fn d_bias(mut self, d_bias: impl Into<ViewMut<'a>>) -> Self {
+        self.d_bias = Some(d_bias.into());
+        self
+    }
+
+    /// As the [typed pass's](crate::Backward::d_lse).
+    pub fn d_lse(mut self, d_lse: impl Into<Slice<'a, f32>>) -> Self {
+        self.arguments.read(Role::DLse, d_lse.into());
         self
     }
 
@@ -59,8 +73,11 @@ impl<'a> Backward<'a> {
     ///
     /// If the arguments disagree, or if no built kernel serves them.
     pub fn workspace_bytes(&self) -> Result<usize> {
-        let request = Request { out: self.out.outline(), ..self.arguments.outline()? };
-        self.arguments.engine.selector().workspace_bytes(&request.backward(self.d_out.outline()))
+        let forward = Request { out: self.out.outline(), ..self.arguments.outline()? };
+        let mut request = forward.backward(self.d_out.outline());
+        let d_bias = self.d_bias.as_ref().map(ViewMut::outline);
+        request.gradients = request.gradients.map(|all| Gradients { d_bias, ..all });
+        self.arguments.engine.selector().workspace_bytes(&request)
     }
 
     /// Enqueues the pass on `stream`, to overwrite `dq`, `dk` and `dv`. Once its kernel is loaded it does not
@@ -110,7 +127,12 @@ impl<'a> Backward<'a> {
                 (self.out.acquire("the output", stream)?, self.d_out.acquire("d_out", stream)?);
             let (dq, dk, dv) =
                 (dq.acquire("dq", stream)?, dk.acquire("dk", stream)?, dv.acquire("dv", stream)?);
-            let gradients = Gradients { d_out: d_out.0, of_inputs: [dq.0, dk.0, dv.0] };
+            let d_bias = self.d_bias.as_mut().map(|d| d.acquire("d_bias", stream)).transpose()?;
+            let gradients = Gradients {
+                d_out: d_out.0,
+                of_inputs: [dq.0, dk.0, dv.0],
+                d_bias: d_bias.as_ref().map(|d_bias| d_bias.0),
+            };
             // SAFETY: the guards live to the end of this block.
             unsafe { self.arguments.launch(stream, out.0, Some(gradients)) }
         })

@@ -163,6 +163,7 @@ impl<'a> Call<'a> {
     ) -> Backward<'a> {
         let had_lse = self.arguments.has(Role::Lse);
         self.arguments.read(Role::Lse, lse.into());
-        Backward { arguments: self.arguments, out: out.into(), d_out: d_out.into(), had_lse }
+        let (out, d_out) = (out.into(), d_out.into());
+        Backward { arguments: self.arguments, out, d_out, d_bias: None, had_lse }
     }
 }

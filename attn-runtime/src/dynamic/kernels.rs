@@ -6,7 +6,7 @@ use std::sync::Arc;
 use attn_spec::AttentionConfig;
 use cudarc::driver::CudaContext;
 
-use super::{Call, Merge, View};
+use super::{Call, Merge, MergeBackward, View};
 use crate::engine::Engine;
 use crate::{Result, Slice};
 
@@ -96,6 +96,17 @@ impl Kernels {
             &self.engine,
             [(first.0.into(), first.1.into()), (second.0.into(), second.1.into())],
         )
+    }
+
+    /// As the [typed kernel's](crate::Kernel::merge_backward).
+    pub fn merge_backward<'a>(
+        &'a self,
+        first: (impl Into<View<'a>>, impl Into<Slice<'a, f32>>),
+        second: (impl Into<View<'a>>, impl Into<Slice<'a, f32>>),
+        d_out: impl Into<View<'a>>,
+    ) -> MergeBackward<'a> {
+        let parts = [(first.0.into(), first.1.into()), (second.0.into(), second.1.into())];
+        MergeBackward::new(&self.engine, parts, d_out.into())
     }
 
     /// As the [typed kernel's](crate::Kernel::workspace_bound). It covers every kernel of this handle, so

@@ -9,6 +9,7 @@ mod copy;
 mod input;
 mod kernels;
 mod merge;
+mod merge_backward;
 mod view;
 
 pub use append::Append;
@@ -19,4 +20,5 @@ pub use copy::CacheCopy;
 pub use input::Input;
 pub use kernels::Kernels;
 pub use merge::Merge;
+pub use merge_backward::MergeBackward;
 pub use view::{View, ViewMut};

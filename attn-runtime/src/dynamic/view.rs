@@ -110,6 +110,11 @@ macro_rules! views {
                 self.dtype
             }
 
+            /// Without its address.
+            pub(super) fn outline(&self) -> Operand {
+                Operand { address: 0, dtype: self.dtype, geometry: self.geometry }
+            }
+
             fn new(bytes: $slice<'a, u8>, dtype: Dtype, geometry: Geometry) -> Result<Self> {
                 require!(
                     dtype != Dtype::Mxfp8,
@@ -131,11 +136,6 @@ views!(View over Slice as Memory, erased by erase, checked by check_readable);
 views!(ViewMut over SliceMut as MemoryMut, erased by erase_mut, checked by check_writable);
 
 impl View<'_> {
-    /// Without its address.
-    pub(super) fn outline(&self) -> Operand {
-        Operand { address: 0, dtype: self.dtype, geometry: self.geometry }
-    }
-
     pub(crate) fn acquire<'s>(
         &'s self,
         name: &str,

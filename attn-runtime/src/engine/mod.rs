@@ -2,19 +2,20 @@
 
 mod cache;
 mod fallbacks;
+mod merge;
 mod modules;
 pub mod on_demand;
 
 use std::sync::Arc;
 
-use attn_spec::{AttentionConfig, Choice, Entry, Form, Table};
+use attn_spec::{AttentionConfig, Choice, Form, Table};
 use cudarc::driver::{CudaContext, CudaStream};
 
 use crate::current::RestoreContext;
 use crate::device::Device;
 use crate::dynamic::Kernels;
-use crate::launcher::{Launcher, argument};
-use crate::request::{Array, MergeRequest, Request};
+use crate::launcher::Launcher;
+use crate::request::{Array, Request};
 use crate::selector::{Scope, Selector};
 use crate::stream::Stream;
 use crate::{Kernel, Result, SortedTiles};
@@ -180,34 +181,6 @@ impl Engine {
         let mut launcher = unsafe { self.launcher(choice, stream) }?;
         let program = self.selector.program(request, request.sizes(), &choice.kernel);
         program.sort_for_later(buffer.address, &mut launcher)
-    }
-
-    /// Enqueues a merge on `stream`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::launch`].
-    pub unsafe fn merge(&self, stream: &CudaStream, request: &MergeRequest) -> Result<()> {
-        let _restore = RestoreContext::after_using(stream.context());
-        // SAFETY: passed on to the caller.
-        unsafe { self.merge_on(Stream::Cudarc(stream), request) }
-    }
-
-    /// [`Self::merge`] on any stream. It leaves the stream's context current.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::launch`].
-    pub(crate) unsafe fn merge_on(&self, stream: Stream, request: &MergeRequest) -> Result<()> {
-        stream.check_context(self.context())?;
-        let choice = self.selector.select_merge(request)?;
-        // Any grid will do. This one fills the device.
-        let blocks =
-            request.rows().div_ceil(4).min(u64::from(self.selector.device.multiprocessors) * 16);
-        // SAFETY: as in `launch_on`.
-        let launcher = unsafe { self.launcher(choice, stream) }?;
-        let params = request.params();
-        launcher.enqueue(Entry::Merge, [blocks as u32, 1, 1], [argument(&params); 2])
     }
 
     /// # Safety

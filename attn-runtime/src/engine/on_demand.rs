@@ -13,7 +13,9 @@ use super::{Engine, modules};
 use crate::current::RestoreContext;
 use crate::device::{self, Device};
 use crate::launcher::Functions;
-use crate::request::{AppendRequest, Array, CacheWrite, CopyRequest, MergeRequest, Request};
+use crate::request::{
+    AppendRequest, Array, CacheWrite, CopyRequest, MergeBackwardRequest, MergeRequest, Request,
+};
 use crate::selector::Scope;
 use crate::stream::Stream;
 use crate::{Result, SortedTiles};
@@ -75,6 +77,8 @@ pub enum Work<'a> {
     Sort(&'a Request, Array),
     /// Merging two results.
     Merge(&'a MergeRequest),
+    /// The backward pass of a merge.
+    MergeBackward(&'a MergeBackwardRequest),
     /// Appending to a KV cache.
     Append(&'a AppendRequest),
     /// Copying within a KV cache.
@@ -98,6 +102,10 @@ impl Work<'_> {
                 same if same == *config => same,
                 other => Config::new(other.out_dtype, other.head_dim.v.into()),
             },
+            Self::MergeBackward(request) => match request.needed(config) {
+                same if same == *config => same,
+                other => request.needed(&Config::new(other.out_dtype, other.head_dim.v.into())),
+            },
             Self::Append(request) => request.needed(config),
             Self::Copy(request) => request.needed(config),
         }
@@ -108,7 +116,12 @@ impl Request {
     /// The plainest config whose kernels can serve it. Its functions are left out.
     pub fn config(&self) -> Config {
         let needed = self.wanted().applied_to(&self.plain());
-        Config { out_dtype: self.out.dtype, split_kv: self.options.splits.is_some(), ..needed }
+        Config {
+            out_dtype: self.out.dtype,
+            split_kv: self.options.splits.is_some(),
+            deterministic: needed.deterministic || !needed.backward,
+            ..needed
+        }
     }
 
     /// Whether it is the sort of call that may have too few queries to fill a GPU. The number of keys has no
@@ -126,6 +139,7 @@ impl Engine {
             Work::Attend(request) => self.selector.select(request),
             Work::Sort(request, buffer) => self.selector.select_for_sorting(request, buffer),
             Work::Merge(request) => self.selector.select_merge(request),
+            Work::MergeBackward(request) => self.selector.select_merge_backward(request),
             Work::Append(request) => self.selector.select_write(request, Entry::Append),
             Work::Copy(request) => self.selector.select_write(request, Entry::Copy),
         }
@@ -173,6 +187,9 @@ impl Engine {
                 Work::Sort(request, buffer) => (self.sort_tiles_on(stream, request, buffer))
                     .map(|sorted| Some([sorted.forward, sorted.backward])),
                 Work::Merge(request) => self.merge_on(stream, request).map(|()| None),
+                Work::MergeBackward(request) => {
+                    self.merge_backward_on(stream, request).map(|()| None)
+                }
                 Work::Append(request) => self.append_on(stream, request).map(|()| None),
                 Work::Copy(request) => self.copy_on(stream, request).map(|()| None),
             }

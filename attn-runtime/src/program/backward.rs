@@ -37,11 +37,15 @@ impl Program<'_> {
         steps: &mut impl Steps,
     ) -> Result<()> {
         let [d_q, d_k, d_v] = gradients.of_inputs.map(|operand| operand.to_param());
+        let d_lse = self.request.arrays[Role::DLse]
+            .map(|array| self.request.as_param(Role::DLse, &array, &self.sizes));
         let extra = BackwardParams {
             d_out: gradients.d_out.to_param(),
             d_q,
             d_k,
             d_v,
+            d_lse: d_lse.unwrap_or_default(),
+            d_bias: gradients.d_bias.map(|d_bias| d_bias.to_param()).unwrap_or_default(),
             d_sinks: self.request.address_of(Role::DSinks),
             ..self.place_terms(&mut arena)
         };

@@ -100,6 +100,9 @@ impl Program<'_> {
             (Quantity::Count, counts.into_iter().fold(request.table_width(), u64::max)),
             (Quantity::Splits, request.options.splits.map_or(0, |_| splits)),
             (Quantity::KRopeDim, request.k_rope_dim() as u64),
+            (Quantity::IsBackward, request.gradients.is_some().into()),
+            (Quantity::HasDLse, request.arrays.has(Role::DLse).into()),
+            (Quantity::HasDropoutState, request.arrays.has(Role::DropoutState).into()),
             (Quantity::PositiveScale, request.options.scale.is_none_or(|scale| scale > 0.0).into()),
             (
                 Quantity::ExtremeScale,

@@ -88,14 +88,14 @@ impl<'a> Model<'a> {
         of_sum.map(|error| error * products + 2f64.powi(-22) * added + tanh)
     }
 
-    /// The error of the derivative of a key's score by its scaled product.
-    fn slope_error(&self, row: &Row, key: &Key) -> f64 {
+    /// The errors of the derivatives of a key's score: by its scaled product, and by its bias.
+    fn slope_errors(&self, row: &Row, key: &Key) -> [f64; 2] {
         let of_cap = if self.config.softcap { 2f64.powi(-10) } else { 0.0 };
         if !self.config.score {
-            return of_cap;
+            return [of_cap, 0.0];
         }
         let function = row.through_function(key, self.errors_before_function(row, key)[0]);
-        of_cap * function.slope.abs() + key.cap_slope * function.slope_error
+        [of_cap * function.slope.abs() + key.cap_slope * function.slope_error, function.slope_error]
     }
 
     /// The errors of a dot product of Q and K, as shares of the sum of its products' sizes.
@@ -191,14 +191,23 @@ impl<'a> Model<'a> {
         let (roundoff, step) = rounding(self.config.dtype);
         // Delta is made from the rounded output, whose errors are independent.
         let squares: f64 = d_out.iter().zip(of_output).map(|(d, error)| (d * error).powi(2)).sum();
-        let (delta_error, relative) = (2.0 * squares.sqrt(), roundoff + 2.0 * score_error);
+        let delta_error = 2.0 * squares.sqrt() + 2f64.powi(-22) * row.d_lse().abs();
+        let relative = roundoff + 2.0 * score_error;
         for key in &row.keys {
             let products: f64 = d_out.iter().zip(key.v).map(|(d, v)| (d * v).abs()).sum();
-            let difference = (key.d_probability(d_out) - delta).abs()
-                * (relative * key.slope.abs() + self.slope_error(row, key));
-            // A score function can be steeper than 1.
-            let of_inputs = (delta_error + 2f64.powi(-20) * products) * key.slope.abs().max(1.0);
-            let d_score = key.probability * (difference + of_inputs) + step;
+            let difference = (key.d_probability(d_out) - delta).abs();
+            // The error of P (dP - delta) times a slope, of which P has the `relative` one.
+            let error_of = |slope: f64, slope_error: f64, relative: f64| {
+                // A score function can be steeper than 1.
+                let of_inputs = (delta_error + 2f64.powi(-20) * products) * slope.abs().max(1.0);
+                key.probability * (difference * (relative * slope.abs() + slope_error) + of_inputs)
+            };
+            let [by_product, by_bias] = self.slope_errors(row, key);
+            let d_score = error_of(key.slope(), by_product, relative) + step;
+            // The terms of the bias's gradient stay in f32, where a tiny weight becomes 0.
+            let flushed = 2f64.powi(-126) * (1.0 + difference) * key.function_slope.abs().max(1.0);
+            let of_bias = error_of(key.function_slope, by_bias, 2.0 * score_error);
+            row.add_to_bias(key, of_bias + flushed, to);
             row.spread(
                 key,
                 row.problem.scale() * d_score,
@@ -215,7 +224,7 @@ impl<'a> Model<'a> {
 
 impl Problem {
     /// Checks `got`, from a kernel with `config`, and gives the largest share of its allowance that any
-    /// element uses. `max_logit` and `d_sinks` are checked if the kernel has them.
+    /// element uses. `max_logit`, `d_sinks` and `d_bias` are checked if the kernel has them.
     pub fn check(&self, config: &Config, got: &Solution) -> Result<f64, String> {
         let model = Model::new(config, self);
         let [exact, allowed] = self.sum_rows(|row, [exact, allowed]| {
@@ -224,7 +233,7 @@ impl Problem {
         });
         let gradient = rounding(config.dtype);
         type Field = fn(&Solution) -> &Vec<f64>;
-        let fields: [(&str, Field, (f64, f64)); 7] = [
+        let fields: [(&str, Field, (f64, f64)); 8] = [
             ("out", |all| &all.out, (0.0, 0.0)),
             ("lse", |all| &all.lse, (2f64.powi(-22), 0.0)),
             ("max_logit", |all| &all.max_logit, (2f64.powi(-22), 0.0)),
@@ -232,11 +241,13 @@ impl Problem {
             ("dk", |all| &all.dk, gradient),
             ("dv", |all| &all.dv, gradient),
             ("d_sinks", |all| &all.d_sinks, (2f64.powi(-20), 0.0)),
+            ("d_bias", |all| &all.d_bias, gradient),
         ];
         let mut worst: f64 = 0.0;
         let is_offered = |name: &str| match name {
             "max_logit" => config.max_logit,
             "d_sinks" => config.softmax == Softmax::Learnable,
+            "d_bias" => config.bias_grad,
             _ => true,
         };
         for (name, field, (roundoff, step)) in

@@ -54,6 +54,8 @@ pub struct Problem {
     pub dropout: Option<Dropout>,
     /// The gradient of the output, if the other gradients are wanted.
     pub d_out: Option<Tensor>,
+    /// That of the log-sum-exp, laid out like [`Solution::lse`].
+    pub d_lse: Option<Vec<f32>>,
 }
 
 /// The part of its tensors that one sequence has.
@@ -85,6 +87,8 @@ pub struct Solution {
     pub dv: Vec<f64>,
     /// That of the sinks.
     pub d_sinks: Vec<f64>,
+    /// That of the bias, laid out like [`Problem::bias`].
+    pub d_bias: Vec<f64>,
 }
 
 /// One head of one query, and where its results go.
@@ -111,7 +115,7 @@ impl Problem {
     pub fn new([q, k, v]: [Tensor; 3], mask: Mask) -> Self {
         let (lengths, window, scale, softcap, slopes, bias, sinks, dropout, d_out) =
             Default::default();
-        let (padding, attn_mask, block_mask, functions, inputs) = Default::default();
+        let (padding, attn_mask, block_mask, functions, inputs, d_lse) = Default::default();
         Self {
             q,
             k,
@@ -131,6 +135,7 @@ impl Problem {
             sinks,
             dropout,
             d_out,
+            d_lse,
         }
     }
 

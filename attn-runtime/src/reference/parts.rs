@@ -73,6 +73,7 @@ impl Problem {
             dk: gradient(keys * kv_heads * qk_dim),
             dv: gradient(keys * kv_heads * v_dim),
             d_sinks: gradient(self.sinks.as_ref().map_or(0, Vec::len)),
+            d_bias: gradient(self.bias.as_ref().map_or(0, |bias| bias.values.len())),
         }
     }
 }
@@ -80,7 +81,7 @@ impl Problem {
 impl Solution {
     /// Takes in the results of the rows that follow its own.
     fn join(&mut self, later: Self) {
-        let Self { out, lse, max_logit, dq, dk, dv, d_sinks } = later;
+        let Self { out, lse, max_logit, dq, dk, dv, d_sinks, d_bias } = later;
         self.out.extend(out);
         self.dq.extend(dq);
         for (sums, terms) in [
@@ -88,6 +89,7 @@ impl Solution {
             (&mut self.dk, dk),
             (&mut self.dv, dv),
             (&mut self.d_sinks, d_sinks),
+            (&mut self.d_bias, d_bias),
         ] {
             add_scaled(sums, 0, 1.0, terms.into_iter());
         }

@@ -18,8 +18,8 @@ pub(super) struct Key<'a> {
     pub(super) cap_slope: f64,
     /// After bias and ALiBi too.
     pub(super) biased: f64,
-    /// The derivative of the softcap and the score function together.
-    pub(super) slope: f64,
+    /// The score function's derivative.
+    pub(super) function_slope: f64,
     /// After the score function too.
     pub(super) score: f64,
     pub(super) probability: f64,
@@ -30,6 +30,11 @@ pub(super) struct Key<'a> {
 impl Key<'_> {
     pub(super) fn weight(&self) -> f64 {
         self.probability * self.gain
+    }
+
+    /// The derivative of the softcap and the score function together.
+    pub(super) fn slope(&self) -> f64 {
+        self.cap_slope * self.function_slope
     }
 
     pub(super) fn d_probability(&self, d_out: &[f64]) -> f64 {
@@ -83,8 +88,10 @@ impl<'a> Row<'a> {
         solution.max_logit[place.head] = solution.max_logit[place.head].max(self.peak);
         let Some((d_out, delta)) = self.gradient() else { return };
         for key in &self.keys {
-            let d_score = key.probability * (key.d_probability(d_out) - delta) * key.slope;
-            self.spread(key, self.problem.scale() * d_score, key.weight(), |x| x, solution);
+            let d_score = key.probability * (key.d_probability(d_out) - delta);
+            let d_product = self.problem.scale() * (d_score * key.slope());
+            self.spread(key, d_product, key.weight(), |x| x, solution);
+            self.add_to_bias(key, d_score * key.function_slope, solution);
         }
         if let Some(d_sink) = solution.d_sinks.get_mut(place.head) {
             *d_sink -= self.sink_probability * delta;
@@ -96,11 +103,26 @@ impl<'a> Row<'a> {
         self.problem.functions.score(key.point, &self.problem.inputs, key.biased, error)
     }
 
-    /// The gradient of its output, and the product of the two.
+    /// The gradient of its output, and delta: the product of the two, less the gradient of its log-sum-exp.
     pub(super) fn gradient(&self) -> Option<(&'a [f64], f64)> {
         let d_out =
             self.problem.d_out.as_ref()?.row(self.place.batch, self.place.query, self.place.head);
-        Some((d_out, dot(d_out, &self.out)))
+        Some((d_out, dot(d_out, &self.out) - self.d_lse()))
+    }
+
+    /// The padding of a padded batch passes no gradient on, not even to a sink.
+    pub(super) fn d_lse(&self) -> f64 {
+        let Place { batch, query, lse, .. } = self.place;
+        let is_used = query < self.problem.used_by(batch).queries;
+        self.problem.d_lse.as_ref().filter(|_| is_used).map_or(0.0, |all| all[lse].into())
+    }
+
+    /// Adds one key's `term` to the gradient of the bias, if there is one.
+    pub(super) fn add_to_bias(&self, key: &Key, term: f64, to: &mut Solution) {
+        let Place { batch, query, head, .. } = self.place;
+        if let Some(bias) = &self.problem.bias {
+            to.d_bias[bias.start_of(batch, query, head) + key.index] += term;
+        }
     }
 
     /// Adds one key's terms to the gradients: `d_product` is that of its q k. Each element of q, k and
@@ -170,7 +192,7 @@ fn key<'a>(problem: &'a Problem, place: Place, q: &[f64], number: usize) -> Opti
         problem.dropout.map_or(1.0, |settings| dropout::gain(settings, stream, query, number));
     let biased = capped + bias - alibi;
     let scored = problem.functions.score(point, &problem.inputs, biased, 0.0);
-    let (score, slope) = (scored.value, scored.slope * cap_slope);
+    let (score, function_slope) = (scored.value, scored.slope);
     (score != f64::NEG_INFINITY).then_some(Key {
         index,
         point,
@@ -179,7 +201,7 @@ fn key<'a>(problem: &'a Problem, place: Place, q: &[f64], number: usize) -> Opti
         capped,
         cap_slope,
         biased,
-        slope,
+        function_slope,
         score,
         probability: 0.0,
         gain,

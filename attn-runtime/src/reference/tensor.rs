@@ -23,9 +23,13 @@ impl Tensor {
 
     /// One head of one token. An axis of size 1 broadcasts.
     pub fn row(&self, batch: usize, token: usize, head: usize) -> &[f64] {
+        &self.values[self.start_of(batch, token, head)..][..self.shape[3]]
+    }
+
+    /// Where that row begins among the values.
+    pub(super) fn start_of(&self, batch: usize, token: usize, head: usize) -> usize {
         let [batches, tokens, heads, dim] = self.shape;
-        &self.values[((batch % batches * tokens + token % tokens) * heads + head % heads) * dim..]
-            [..dim]
+        ((batch % batches * tokens + token % tokens) * heads + head % heads) * dim
     }
 }
 

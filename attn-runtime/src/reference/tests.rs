@@ -62,6 +62,10 @@ fn the_check_refuses_a_tenth_too_much_in_a_gradient_and_a_third_in_the_coarsest_
     assert!(!passes(&problem, &config, 1.1, |s| &mut s.dq));
     assert!(!passes(&problem, &config, 1.1, |s| &mut s.dk));
     assert!(!passes(&problem, &config, 1.1, |s| &mut s.dv));
+    problem.bias = Some(scattered([1, 1, 1, 200], 5.3));
+    let config = Config { bias: true, backward: true, bias_grad: true, ..config };
+    assert!(passes(&problem, &config, 1.001, |s| &mut s.d_bias));
+    assert!(!passes(&problem, &config, 1.1, |s| &mut s.d_bias));
 }
 
 #[test]
@@ -75,17 +79,19 @@ fn gradients_agree_with_finite_differences_under_every_option_at_once() {
         sinks: Some(vec![-1.0, 0.0, 0.5, 2.0]),
         dropout: Some(Dropout { probability: 0.3, seed: 1, offset: 2 }),
         d_out: Some(scattered([2, 4, 4, 2], 4.1)),
+        d_lse: Some((0..32).map(|row| (row as f32).sin()).collect()),
         ..Problem::new(inputs.map(|(shape, seed)| scattered(shape, seed)), Mask::Window)
     };
     let exact = problem.solve();
     // Exact in f32, which the sinks are.
     const STEP: f64 = 1.0 / 65_536.0;
     type Nudge = fn(&mut Problem, usize, f64);
-    let nudges: [(&[f64], Nudge); 4] = [
+    let nudges: [(&[f64], Nudge); 5] = [
         (&exact.dq, |problem, i, by| problem.q.values[i] += by),
         (&exact.dk, |problem, i, by| problem.k.values[i] += by),
         (&exact.dv, |problem, i, by| problem.v.values[i] += by),
         (&exact.d_sinks, |problem, i, by| problem.sinks.as_mut().unwrap()[i] += by as f32),
+        (&exact.d_bias, |problem, i, by| problem.bias.as_mut().unwrap().values[i] += by),
     ];
     for (gradient, nudge) in nudges {
         assert!(gradient.iter().any(|value| value.abs() > 0.01));
@@ -94,7 +100,10 @@ fn gradients_agree_with_finite_differences_under_every_option_at_once() {
                 let mut nudged = problem.clone();
                 nudge(&mut nudged, index, by);
                 let d_out = &problem.d_out.as_ref().unwrap().values;
-                nudged.solve().out.iter().zip(d_out).map(|(out, d)| out * d).sum::<f64>()
+                let d_lse = problem.d_lse.iter().flatten().map(|&d| f64::from(d));
+                let Solution { out, lse, .. } = nudged.solve();
+                let weights = d_out.iter().copied().chain(d_lse);
+                out.iter().chain(&lse).zip(weights).map(|(x, d)| x * d).sum::<f64>()
             };
             let slope = (loss(STEP) - loss(-STEP)) / (2.0 * STEP);
             assert!((slope - wanted).abs() < 1e-8, "{slope} for {wanted}");
@@ -108,14 +117,15 @@ fn sharing_the_rows_among_threads_changes_only_the_order_of_sums() {
     let problem = Problem {
         lengths: Some(vec![[5, 3], [0, 2], [4, 6]]),
         sinks: Some(vec![f32::NEG_INFINITY, 0.0, 0.5, 2.0]),
+        bias: Some(scattered([1, 5, 1, 6], 5.3)),
         d_out: Some(scattered([3, 5, 4, 2], 4.1)),
         ..Problem::new(inputs.map(|(shape, seed)| scattered(shape, seed)), Mask::Causal)
     };
     let places: Vec<Place> = problem.places().collect();
     let in_parts_of = |rows| {
-        let [Solution { out, lse, max_logit, dq, dk, dv, d_sinks }] =
+        let [Solution { out, lse, max_logit, dq, dk, dv, d_sinks, d_bias }] =
             problem.sum_in_parts(&places, rows, |row, [sum]| row.add_to(sum));
-        ([out, lse, max_logit, dq], [dk, dv, d_sinks].concat())
+        ([out, lse, max_logit, dq], [dk, dv, d_sinks, d_bias].concat())
     };
     let (of_rows, sums) = in_parts_of(places.len());
     for rows in [1, 5, 35] {

@@ -41,6 +41,7 @@ impl Request {
             Dim::KvHeads => sizes.kv_heads,
             Dim::QkBlocks => self.q.geometry.shape()[3] as u64 / 32,
             Dim::VDim => self.v.geometry.shape()[3] as u64,
+            Dim::Pair => 2,
         }
     }
 
@@ -93,7 +94,7 @@ impl Request {
                 }
                 Dim::Queries | Dim::Keys | Dim::KeyBlocks => tensor.token_stride = stride,
                 Dim::Heads | Dim::KvHeads => tensor.head_stride = stride,
-                Dim::TableWidth | Dim::QkBlocks | Dim::VDim => {}
+                Dim::TableWidth | Dim::QkBlocks | Dim::VDim | Dim::Pair => {}
             }
             // Only the strides of an empty array can wrap, and those are never used.
             stride = stride.wrapping_mul(self.size_of(dim, sizes) as i64);

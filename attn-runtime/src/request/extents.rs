@@ -8,8 +8,8 @@ use super::{Array, Operand, Role};
 use crate::Result;
 use crate::error::require;
 
-/// Every tensor of a backward call, `k_rope`, a bias, two masks, and every input and array.
-const MOST: usize = 12 + MOST_INPUTS + Role::ALL.len();
+/// Every tensor of a backward call, `k_rope`, a bias and its gradient, two masks, and every input and array.
+const MOST: usize = 13 + MOST_INPUTS + Role::ALL.len();
 
 /// The memory of the arguments so far.
 pub(super) struct Extents {
@@ -59,6 +59,16 @@ impl Extents {
         element: u64,
     ) -> Result<()> {
         self.add(name, address..address.saturating_add(count * element), element, false)
+    }
+
+    pub(super) fn add_floats(
+        &mut self,
+        name: &'static str,
+        address: u64,
+        count: u64,
+        is_written: bool,
+    ) -> Result<()> {
+        self.add(name, address..address.saturating_add(count.saturating_mul(4)), 4, is_written)
     }
 
     /// `alignment` is a power of two.

@@ -2,6 +2,7 @@
 
 mod append;
 mod arrays;
+mod backward;
 mod cache;
 mod copy;
 mod extents;
@@ -10,6 +11,7 @@ mod inputs;
 mod limits;
 mod masks;
 mod merge;
+mod merge_backward;
 mod operand;
 mod outputs;
 mod regions;
@@ -30,6 +32,7 @@ pub use inputs::{InputArray, InputArrays};
 pub use limits::Limits;
 pub use masks::MaskOperand;
 pub use merge::MergeRequest;
+pub use merge_backward::MergeBackwardRequest;
 pub use operand::Operand;
 pub(crate) use operand::describe_operands;
 pub use outputs::Output;
@@ -43,6 +46,8 @@ pub struct Gradients {
     pub d_out: Operand,
     /// Where those of Q, K and V go.
     pub of_inputs: [Operand; 3],
+    /// Where that of the bias goes, as `[batch, queries, heads, keys]`. It is summed over each axis of size 1.
+    pub d_bias: Option<Operand>,
 }
 
 /// A forward call or, with `gradients`, a backward one.
@@ -197,6 +202,11 @@ impl Request {
         Config { out_dtype, ..Config::new(self.q.dtype, self.head_dim()) }
     }
 
+    #[inline]
+    pub(crate) fn d_bias(&self) -> Option<&Operand> {
+        self.gradients.as_ref()?.d_bias.as_ref()
+    }
+
     pub(crate) fn table_width(&self) -> u64 {
         self.options.table_width.unwrap_or(0) as u64
     }
@@ -227,6 +237,7 @@ impl Request {
             .with_if(Method::Inputs, !self.inputs.is_empty())
             .with_if(Method::Bias, self.bias.is_some())
             .with_if(Method::Backward, self.gradients.is_some())
+            .with_if(Method::DBias, self.d_bias().is_some())
     }
 
     /// What the inputs say of the call's kernel. They leave its output's dtype open.
@@ -248,7 +259,7 @@ impl Request {
     /// Every tensor whose rows are heads, with its name.
     pub(crate) fn tensors(&self) -> impl Iterator<Item = (&'static str, &Operand)> + Clone {
         let gradients =
-            self.gradients.iter().flat_map(|Gradients { d_out, of_inputs: [q, k, v] }| {
+            self.gradients.iter().flat_map(|Gradients { d_out, of_inputs: [q, k, v], .. }| {
                 [("d_out", d_out), ("dq", q), ("dk", k), ("dv", v)]
             });
         [("the output", &self.out), ("q", &self.q), ("k", &self.k), ("v", &self.v)]

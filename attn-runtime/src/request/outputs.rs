@@ -25,6 +25,7 @@ enum Place {
     Out(Geometry),
     /// The gradient of Q, K or V.
     Gradient(usize, Geometry),
+    DBias(Geometry),
     Array(Role),
 }
 
@@ -41,7 +42,8 @@ impl Request {
             self.arrays[role] = None;
         }
         self.options.splits = None;
-        Self { gradients: Some(Gradients { d_out, of_inputs: [self.q, self.k, self.v] }), ..self }
+        let of_inputs = [self.q, self.k, self.v];
+        Self { gradients: Some(Gradients { d_out, of_inputs, d_bias: None }), ..self }
     }
 
     /// The output's `[batch, queries, heads, V's head dim]`.
@@ -78,6 +80,17 @@ impl Request {
         tensors.chain(arrays.map(|role| Ok(self.array_output(role)))).collect()
     }
 
+    /// One more result of the backward pass, which a kernel with `bias_grad` can give if the call has a bias. It is
+    /// `[batch, heads, queries, keys]`.
+    pub fn d_bias_output(&self) -> Result<Option<Output>> {
+        let Some(bias) = &self.bias else { return Ok(None) };
+        let [batch, queries, heads, keys] = bias.geometry.shape();
+        let dims = [batch, heads, queries, keys];
+        let place = Place::DBias(Geometry::contiguous(dims, [0, 2, 1])?);
+        let (name, dtype) = ("d_bias", bias.dtype);
+        Ok(Some(Output { name, dtype, dims: dims.into(), is_covered: true, place }))
+    }
+
     /// Has the call write `output` at `address`.
     pub fn attach(&mut self, output: &Output, address: u64) {
         let operand = |geometry| Operand { address, dtype: output.dtype, geometry };
@@ -85,6 +98,9 @@ impl Request {
             Place::Out(geometry) => self.out = operand(geometry),
             Place::Gradient(index, geometry) => {
                 self.gradients.iter_mut().for_each(|all| all.of_inputs[index] = operand(geometry))
+            }
+            Place::DBias(geometry) => {
+                self.gradients.iter_mut().for_each(|all| all.d_bias = Some(operand(geometry)))
             }
             Place::Array(role) => {
                 self.arrays[role] = Some(Array { address, len: output.elements() })

@@ -18,6 +18,7 @@ impl Request {
         self.check_k_rope()?;
         self.check_shapes(&sizes)?;
         self.check_bias_and_masks(&sizes)?;
+        self.check_d_bias()?;
         self.check_scales()?;
         self.check_options()?;
         self.check_methods(given)?;
@@ -49,12 +50,17 @@ impl Request {
         self.tensors().enumerate().try_for_each(|(index, (name, operand))| {
             extents.add_tensor(name, operand, if is_backward { index > 4 } else { index == 0 })
         })?;
+        self.d_bias().map_or(Ok(()), |d_bias| extents.add_tensor("d_bias", d_bias, true))?;
         self.add_optional_inputs(&mut extents)?;
         for (role, array) in self.arrays.iter() {
             let is_written = match role.access() {
                 Access::Read => false,
                 Access::Saved => !is_backward,
                 Access::Statistic | Access::Scratch => true,
+                Access::Upstream => {
+                    require!(is_backward, "{} needs a backward call", role.name());
+                    false
+                }
                 Access::Gradient => {
                     let lacking = role.methods().iter().find(|&&method| !given.contains(method));
                     require!(
@@ -93,32 +99,6 @@ impl Request {
         for (name, input) in self.inputs.iter() {
             let element = input.element().bytes() as u64;
             extents.add_read(name, input.address, input.elements() as u64, element)?;
-        }
-        Ok(())
-    }
-
-    fn check_backward(&self) -> Result<()> {
-        for role in Role::ALL {
-            let (name, is_given) = (role.name(), self.arrays.has(role));
-            match role.access() {
-                Access::Saved => require!(is_given, "the backward pass needs the forward's {name}"),
-                Access::Statistic => require!(
-                    !is_given,
-                    "{name} belongs to the forward pass; leave it out of the backward"
-                ),
-                _ => {}
-            }
-        }
-        require!(
-            self.options.splits.is_none(),
-            "splits belong to the forward pass; leave them out of the backward"
-        );
-        let gradients =
-            self.gradients.iter().flat_map(|all| [all.d_out].into_iter().chain(all.of_inputs));
-        let of = [("d_out", &self.out), ("dq", &self.q), ("dk", &self.k), ("dv", &self.v)];
-        for (gradient, (name, tensor)) in gradients.zip(of) {
-            let (dtype, needed) = (gradient.dtype, tensor.dtype);
-            require!(dtype == needed, "{name} is {dtype}, and must be {needed}");
         }
         Ok(())
     }
@@ -265,6 +245,10 @@ impl Request {
                 "the dropout is {chance}, and must be from 0 to below 1"
             );
         }
+        require!(
+            options.dropout.is_some() || !self.arrays.has(Role::DropoutState),
+            "`dropout_state` needs `dropout`, which gives the probability"
+        );
         match options.splits {
             Some(Splits::Count(count)) => require!(count > 0, "the keys cannot be in 0 splits"),
             Some(Splits::Size(keys)) => require!(

@@ -1,13 +1,15 @@
 //! Validating calls and choosing their kernels for one device, without touching the driver.
 
 mod cache;
+mod determinism;
+mod merge;
 mod missing;
 
 use std::sync::Arc;
 
 use attn_spec::function::Functions;
 use attn_spec::inputs::{Methods, Wanted};
-use attn_spec::rules::{Facts, Quantity};
+use attn_spec::rules::Facts;
 use attn_spec::text::{distinct, unknown};
 use attn_spec::{
     AttentionConfig, Choice, Config, Dispatch, Dtype, Kernel, Key, Rejection, Table, Value,
@@ -16,7 +18,7 @@ use attn_spec::{
 use crate::device::Device;
 use crate::error::require;
 use crate::program::Program;
-use crate::request::{Array, Limits, MergeRequest, Request, Role, Sizes, describe_operands};
+use crate::request::{Array, Limits, Request, Role, Sizes};
 use crate::{Error, ErrorKind, Result, invalid_argument};
 
 /// A table, judged for one device.
@@ -28,6 +30,8 @@ pub struct Selector {
     pub(crate) dispatch: Dispatch,
     /// Those of every kernel that a call can get.
     functions: Functions,
+    /// Whether any config has `deterministic: false`.
+    has_nondeterministic: bool,
 }
 
 /// How a selector came by its kernels. That decides what a call may leave unsaid, and the remedy for a kernel
@@ -70,7 +74,8 @@ impl Selector {
     fn of(table: Arc<Table>, scope: Scope, device: Device, dispatch: Dispatch) -> Self {
         let first = dispatch.configs().next().filter(|_| !matches!(scope, Scope::Catalogue { .. }));
         let functions = first.map_or(Functions::NONE, |config| config.functions);
-        Self { table, scope, device, dispatch, functions }
+        let has_nondeterministic = dispatch.configs().any(|config| !config.deterministic);
+        Self { table, scope, device, dispatch, functions, has_nondeterministic }
     }
 
     /// The `visible` and `score` functions of the kernels that a call can get.
@@ -139,6 +144,7 @@ impl Selector {
         if !matches!(self.scope, Scope::Annotation) {
             wanted.insist();
         }
+        self.settle_determinism(&mut wanted);
         wanted
     }
 
@@ -264,18 +270,5 @@ impl Selector {
         let wanted = self.wanted(request);
         let fitting = self.dispatch.configs().filter(|config| wanted.accepts(config));
         distinct(fitting.map(|config| config.out_dtype))
-    }
-
-    /// Any kernel that writes such an output can merge two.
-    pub(crate) fn select_merge(&self, request: &MergeRequest) -> Result<&Choice> {
-        request.validate()?;
-        let needed = |config: &Config| request.needed(config);
-        let describe = |_: &Kernel, facts: &mut Facts| {
-            describe_operands(request.operands(), facts);
-            facts.set(Quantity::Count, request.rows());
-        };
-        let plain = || Config::new(request.out.dtype, request.width().into());
-        (self.dispatch.select(|config| needed(config) == *config, describe))
-            .ok_or_else(|| self.refusal(plain(), needed, describe))
     }
 }

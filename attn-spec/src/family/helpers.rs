@@ -45,6 +45,12 @@ pub(super) fn merge() -> Source {
     Source::new("merge", &["MergeParams"], "merge<Config>")
 }
 
+/// The gradients of the two parts of a merge.
+pub(super) fn merge_backward() -> Source {
+    let parameters = &["MergeParams", "MergeBackwardParams"];
+    Source::new("merge_backward", parameters, "MergeBackward<Config>::run")
+}
+
 /// One `step` of quantising Q, K and V. The keys of one forward tile share their scales.
 pub(super) fn quantise(step: &str) -> Source {
     let class = format!("Quantise<Config, {}::kKeys>", Entry::Forward.tile_name());

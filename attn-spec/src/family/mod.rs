@@ -133,6 +133,7 @@ impl Kernel {
             Entry::Combine => helpers::combine(&self.config),
             Entry::Plan => helpers::plan(),
             Entry::Merge => helpers::merge(),
+            Entry::MergeBackward => helpers::merge_backward(),
             Entry::Append => cache::append(&self.config),
             Entry::Copy => cache::copy(&self.config),
             Entry::Survey => helpers::quantise("survey"),

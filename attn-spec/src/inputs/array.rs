@@ -16,12 +16,15 @@ pub enum Element {
     E8M0,
     /// Plain bytes.
     U8,
+    /// Dropout's seed and offset.
+    U64,
 }
 
 impl Element {
     /// The size of one.
     pub const fn bytes(self) -> usize {
         match self {
+            Self::U64 => 8,
             Self::F32 | Self::I32 => 4,
             Self::E8M0 | Self::U8 => 1,
         }
@@ -29,7 +32,7 @@ impl Element {
 
     /// What the address of an array of them must be a multiple of.
     pub const fn alignment(self) -> u64 {
-        if matches!(self, Self::U8) { 1 } else { 4 }
+        if matches!(self, Self::E8M0) { 4 } else { self.bytes() as u64 }
     }
 }
 
@@ -42,6 +45,8 @@ pub enum Access {
     Saved,
     /// The forward pass writes it, and the backward pass does not take it.
     Statistic,
+    /// The backward pass reads it, and the forward pass does not take it.
+    Upstream,
     /// The backward pass writes it, and the forward pass does not take it.
     Gradient,
     /// Both passes write it, and nobody else reads it.
@@ -75,6 +80,8 @@ pub enum Dim {
     QkBlocks,
     /// The head dim of V.
     VDim,
+    /// Two, in every call.
+    Pair,
 }
 
 /// How an array's length must compare with the product of its axes.
@@ -108,6 +115,7 @@ impl Extent {
         ..Self::exact(&[Dim::Batch, Dim::Heads, Dim::Queries], "[batch, heads, queries]")
     };
     pub(super) const HEADS: Self = Self::exact(&[Dim::Heads], "one for each query head");
+    pub(super) const PHILOX: Self = Self::exact(&[Dim::Pair], "a seed and an offset");
     pub(super) const STARTS: Self = Self::exact(&[Dim::Boundaries], "as many as cu_seqlens_q");
     pub(super) const SEQUENCES: Self =
         Self::exact(&[Dim::Sequences], "one for each sequence, of the batch or of cu_seqlens_q");

@@ -16,6 +16,8 @@ pub enum Use {
     Choice,
     /// It names the option's value. A call needs it where this one was built beside others.
     ChoiceFor(Value),
+    /// It names the option's value where several were built. No call needs it.
+    Preference,
 }
 
 macro_rules! declare_methods {
@@ -58,9 +60,9 @@ macro_rules! declare_methods {
         }
 
         impl Methods {
-            /// Those that name their option's value.
+            /// Those that name their option's value, and so choose what a kernel computes.
             pub(super) const CHOICES: Self =
-                Self::NONE$($(.with_if(Method::$method, Method::$method.value().is_none()))+)+;
+                Self::NONE$($(.with_if(Method::$method, Method::$method.is_choice()))+)+;
 
             /// The methods that are among these though `chosen` has a value that does not take them, or are not
             /// though it has the value that needs them.
@@ -88,8 +90,12 @@ impl Method {
     pub const fn value(self) -> Option<Value> {
         match self.usage() {
             Use::Needed(value) | Use::Optional(value) => Some(value),
-            Use::NeededUnless(_) | Use::Choice | Use::ChoiceFor(_) => None,
+            Use::NeededUnless(_) | Use::Choice | Use::ChoiceFor(_) | Use::Preference => None,
         }
+    }
+
+    pub(super) const fn is_choice(self) -> bool {
+        matches!(self.usage(), Use::NeededUnless(_) | Use::Choice | Use::ChoiceFor(_))
     }
 
     /// Whether a kernel with `config` has a use for what it gives. A choice gives nothing.
@@ -111,7 +117,7 @@ impl Method {
     /// Whether a call on an annotation with these kernels may use it.
     pub fn is_taken_among(self, configs: &[Config]) -> bool {
         match self.usage() {
-            Use::Choice | Use::ChoiceFor(_) => varies(self.key(), configs),
+            Use::Choice | Use::ChoiceFor(_) | Use::Preference => varies(self.key(), configs),
             _ => configs.iter().any(|config| self.is_taken_by(config)),
         }
     }
@@ -127,7 +133,7 @@ impl Method {
                 match method.usage() {
                     Use::Needed(value) => is_unavoidable && is_built(value),
                     Use::NeededUnless(_) => is_unavoidable,
-                    Use::Optional(_) => false,
+                    Use::Optional(_) | Use::Preference => false,
                     Use::Choice => varies(method.key(), configs),
                     Use::ChoiceFor(value) => varies(method.key(), configs) && is_built(value),
                 }

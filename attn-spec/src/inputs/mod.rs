@@ -45,7 +45,10 @@ macro_rules! methods {
             Softcap { Softcap "softcap" = Use::Needed(Flag(true)), }
             Alibi { Alibi "alibi" = Use::Needed(Flag(true)), }
             Bias { Bias "bias" = Use::Needed(Flag(true)), }
-            Dropout { Dropout "dropout" = Use::Needed(Flag(true)), }
+            Dropout {
+                Dropout "dropout" = Use::Needed(Flag(true)),
+                DropoutState "dropout_state" = Use::Optional(Flag(true)),
+            }
             Quant { Quant "quant" = Use::Choice, }
             Accum { Accum "accum" = Use::Choice, }
             Dtype { QScale "q_scale" = Use::Needed(Value::Dtype(Dtype::E4m3)), }
@@ -60,6 +63,8 @@ macro_rules! methods {
             BoolMask { AttnMask "attn_mask" = Use::Needed(Flag(true)), }
             BlockMask { BlockMask "block_mask" = Use::NeededUnless(Value::BlockSide(BlockSide::None)), }
             Inputs { Inputs "inputs" = Use::Needed(Flag(true)), }
+            BiasGrad { DBias "d_bias" = Use::Optional(Flag(true)), }
+            Deterministic { Deterministic "deterministic" = Use::Preference, }
         }
     };
 }
@@ -111,6 +116,10 @@ arrays! {
     KBlockScales "k_scale": E8M0, Read, Extent::K_BLOCKS, [BlockScales], None, params.k_scale = tensor;
     /// The block scales of mxfp8 values.
     VBlockScales "v_scale": E8M0, Read, Extent::V_BLOCKS, [BlockScales], None, params.v_scale = tensor;
+    /// The gradient of the log-sum-exp, which goes among the backward pass's own parameters.
+    DLse "d_lse": F32, Upstream, Extent::ROWS, [], None, ();
+    /// What is added to dropout's seed and to its offset, on the device.
+    DropoutState "dropout_state": U64, Read, Extent::PHILOX, [DropoutState], None, params.dropout_state = tensor.address;
 }
 
 // A row has the value's field and type, its names in a file's metadata, the method that gives it (none if every
@@ -129,7 +138,7 @@ scalars! {
     /// The probability of dropout, and its random stream.
     dropout: Dropout, ["dropout", "seed", "offset"], [Dropout],
         [Dropout::example(0x9e37_79b9_7f4a_7c15, 0xc2b2_ae3d_27d4_eb4f), Dropout::example(7, 0)],
-        params.dropout = value.map(Dropout::to_param).unwrap_or_default();
+        value.into_iter().for_each(|dropout| dropout.place(params));
     /// How the keys are split over thread blocks.
     splits: Splits, ["splits", "split_size"], [Splits],
         [Splits::Count(2), Splits::Count(3), Splits::Auto, Splits::Size(128), Splits::Auto], ();

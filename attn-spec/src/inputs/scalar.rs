@@ -51,6 +51,11 @@ impl Dropout {
         Self { probability: 0.2, seed, offset }
     }
 
+    pub(super) fn place(self, params: &mut params::Params) {
+        params.dropout = self.to_param();
+        (params.dropout_seed, params.dropout_offset) = (self.seed, self.offset);
+    }
+
     /// As the kernels take it. The chance is rounded to a multiple of 2^-16.
     pub fn to_param(self) -> params::Dropout {
         let dropped = (f64::from(self.probability) * 65_536.0).round().min(65_535.0);

@@ -52,7 +52,8 @@ impl Wanted {
             .filter(|&&method| method.is_needed_by(config) && !self.given.contains(method));
         let dropped = lacking.map(|method| (method.key(), defaults.get(method.key())));
         let implied = self.selecting().filter_map(|method| Some((method.key(), method.value()?)));
-        config.with(&dropped.chain(implied).chain(self.settings.iter()).collect())
+        let near = config.with(&dropped.chain(implied).chain(self.settings.iter()).collect());
+        Config { bias_grad: near.bias_grad && near.bias, ..near }
     }
 
     /// `otherwise` may change an option from one candidate to the next, and a rule then judges its method.

@@ -86,6 +86,14 @@ quantities! {
     SharedLimit = "shared_limit",
     /// The channels of each key that the call gives in a second tensor, `k_rope`; else 0.
     KRopeDim = "k_rope_dim",
+    /// 1 if the call is the backward pass of attention, else 0.
+    IsBackward = "is_backward",
+    /// 1 if the call gives the gradient of the log-sum-exp, else 0.
+    HasDLse = "has_d_lse",
+    /// 1 if the call has dropout's seed and offset on the device, else 0.
+    HasDropoutState = "has_dropout_state",
+    /// 1 if the call is the backward pass of a merge, else 0.
+    IsMergeBackward = "is_merge_backward",
 }
 
 impl Quantity {

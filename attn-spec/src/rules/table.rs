@@ -27,6 +27,7 @@ pub fn built_in() -> &'static [BuiltIn] {
             ("Head dims", head_dims()),
             ("What a family does not offer", families()),
             ("Options that do not go together", options()),
+            ("Options that need another", prerequisites()),
             ("Devices and drivers", devices()),
             ("Calls", calls()),
             ("Catalogues of earlier releases", stored_kernels()),
@@ -367,6 +368,37 @@ fn options() -> Vec<BuiltIn> {
     ]
 }
 
+/// Rules about options that mean nothing without another.
+fn prerequisites() -> Vec<BuiltIn> {
+    let needs = |id: &str, (key, value): (Key, bool), needed: Key, why: &str| {
+        rule(id, [is(key, &value.to_string()), is(needed, "false")])
+            .because(&format!("`{key}: {value}` needs `{needed}: true`: {why}"))
+            .explained(why)
+            .remedy_unless_circular(&format!("add `{needed}: true`"), &format!("{needed}=true"))
+            .remedy(&format!("leave `{key}` out"), &format!("{key}={}", !value))
+            .around(
+                &format!("{key}={value} {needed}=false"),
+                &format!("{key}={} {needed}=true", !value),
+            )
+    };
+    let bias_grad = (Key::BiasGrad, true);
+    vec![
+        needs("bias-grad-needs-bias", bias_grad, Key::Bias, "there is no bias to differentiate"),
+        needs(
+            "bias-grad-needs-backward",
+            bias_grad,
+            Key::Backward,
+            "the backward pass gives the bias's gradient",
+        ),
+        needs(
+            "nondeterministic-needs-backward",
+            (Key::Deterministic, false),
+            Key::Backward,
+            "the forward pass is always deterministic",
+        ),
+    ]
+}
+
 /// Rules that are decided when a kernel is loaded.
 fn devices() -> Vec<BuiltIn> {
     vec![
@@ -441,6 +473,13 @@ fn calls() -> Vec<BuiltIn> {
             .explained("the portable family reads a key from one tensor")
             .remedy(in_one_tensor, "k_rope_dim=0")
             .around("family=portable k_rope_dim=64", "family=mma k_rope_dim=0"),
+        rule("backward-k-rope", [between(Quantity::IsBackward, "1"), k_rope()])
+            .because("the backward pass reads a key from one tensor, and the call has `k_rope`")
+            .explained(
+                "the backward pass reads a key from one tensor, and writes its gradient to one",
+            )
+            .remedy(in_one_tensor, "k_rope_dim=0")
+            .around("is_backward=1 k_rope_dim=64", "is_backward=0 k_rope_dim=0"),
     ];
     let about_sizes = vec![
         rule("splits-need-split-kv", [is(Key::SplitKv, "false"), between(Quantity::Splits, ">=1")])
@@ -478,6 +517,14 @@ fn stored_kernels() -> Vec<BuiltIn> {
     let of_interface_1 = || between(Quantity::Interface, "1");
     let build_again = "build the catalogue again with `attn build`";
     let current = format!("interface={}", Interface::CURRENT);
+    let lacks = |id: &str, flag: Quantity, what: &str| {
+        let name = flag.name();
+        rule(id, [of_interface_1(), between(flag, "1")])
+            .because(&format!("this catalogue's kernel {what}"))
+            .explained(&format!("that kernel {what}"))
+            .remedy(build_again, &current)
+            .around(&format!("interface=1 {name}=1"), &format!("interface=2 {name}=0"))
+    };
     vec![
         rule("quant-head-dim", [of_interface_1(), is_not(Quant, "none"), is_not(HeadDim, "64 128")])
             .because("in this catalogue `quant: {quant}` takes the head dims 64 and 128, and this is {head_dim}")
@@ -494,6 +541,9 @@ fn stored_kernels() -> Vec<BuiltIn> {
             .explained("that kernel reads a key from one tensor")
             .remedy(build_again, &current)
             .around("interface=1 k_rope_dim=64", "interface=2 k_rope_dim=0"),
+        lacks("interface-1-d-lse", Quantity::HasDLse, "takes no gradient of the log-sum-exp"),
+        lacks("interface-1-dropout-state", Quantity::HasDropoutState, "takes dropout's seed and offset only from the host"),
+        lacks("interface-1-merge-backward", Quantity::IsMergeBackward, "has no backward pass for a merge"),
         rule(
             "interface-1-long-fp8-sums",
             [of_interface_1(), is(Quant, "int8_fp8"), is(Accum, "fp32"), OnArch(vec![Sm(89)]), between(Quantity::KvLen, ">=1024")],

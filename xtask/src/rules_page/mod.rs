@@ -24,6 +24,8 @@ fn companions(key: Key, value: &str) -> &'static str {
         (Key::Dtype, "e4m3" | "mxfp8") => "out_dtype=bf16",
         (Key::OutDtype, _) => "dtype=e4m3",
         (Key::Accum, "fp32+fp32" | "fp32+fp16") => "quant=int8_fp8",
+        (Key::BiasGrad, _) => "bias=true backward=true",
+        (Key::Deterministic, _) => "backward=true",
         _ => "",
     }
 }
@@ -58,7 +60,7 @@ fn support() -> Result<String> {
             _ => key
                 .values()
                 .iter()
-                .filter(|&&value| value != Value::Flag(false))
+                .filter(|&&value| value != Value::Flag(key == Key::Deterministic))
                 .map(Value::to_string)
                 .collect(),
         };
@@ -70,7 +72,10 @@ fn support() -> Result<String> {
             let same = values.iter().zip(&places).filter(|(_, other)| *other == place).map(
                 |(value, _)| match companions(key, value) {
                     "" => format!("`{value}`"),
-                    others => format!("`{value}` (with `{}`)", others.replace('=', ": ")),
+                    others => format!(
+                        "`{value}` (with `{}`)",
+                        others.replace(' ', ", ").replace('=', ": ")
+                    ),
                 },
             );
             rows.push(vec![

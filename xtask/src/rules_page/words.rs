@@ -131,6 +131,14 @@ fn within(quantity: Quantity, ranges: &[Range]) -> String {
         }
         (Quantity::Splits, [Range { min: 1, max: u64::MAX }]) => "the call asks for splits".into(),
         (Quantity::KRopeDim, [Range { min: 1, .. }]) => "the call has `k_rope`".into(),
+        (Quantity::IsBackward, [Range { min: 1, .. }]) => "the call is a backward pass".into(),
+        (Quantity::HasDLse, [Range { min: 1, .. }]) => "the call has `d_lse`".into(),
+        (Quantity::HasDropoutState, [Range { min: 1, .. }]) => {
+            "the call has `dropout_state`".into()
+        }
+        (Quantity::IsMergeBackward, [Range { min: 1, .. }]) => {
+            "the call is `merge_backward`".into()
+        }
         (Quantity::WidestDim, &[Range { min: min @ 1.., max: u64::MAX }]) => {
             format!("the head dim is above {}", min - 1)
         }
@@ -189,5 +197,9 @@ fn noun(quantity: Quantity) -> &'static str {
         Quantity::SharedBytes => "the kernel's shared memory",
         Quantity::SharedLimit => "what the device lets a block use",
         Quantity::KRopeDim => "the head dim of `k_rope`",
+        Quantity::IsBackward => "the flag for a backward pass",
+        Quantity::HasDLse => "the flag for `d_lse`",
+        Quantity::HasDropoutState => "the flag for `dropout_state`",
+        Quantity::IsMergeBackward => "the flag for `merge_backward`",
     }
 }

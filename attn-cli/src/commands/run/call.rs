@@ -98,6 +98,7 @@ pub(super) fn read(input: &Input, inputs: [HostTensor; 3], config: &Config) -> R
             let dtypes: &[Stored] = match role.element() {
                 Element::F32 => &[Stored::F32],
                 Element::I32 => &[Stored::I32],
+                Element::U64 => &[Stored::I64, Stored::U64],
                 Element::E8M0 | Element::U8 => &[Stored::U8, Stored::F8_E8M0],
             };
             let array = input.array(role.name(), dtypes, role.extent().axes.len())?;
@@ -121,18 +122,31 @@ pub(super) fn read(input: &Input, inputs: [HostTensor; 3], config: &Config) -> R
     }
     let arrays = config.functions.inputs().iter().map(|read| input.input(read));
     call.functions = (config.functions, arrays.collect::<Result<_>>()?);
-    if config.backward && input.has("d_out") {
-        let d_out = call.d_out.insert(input.tensor("d_out", axes_of(config.layout)[0])?);
-        if d_out.dtype != config.out_dtype {
-            return Err(input.wrong(format!(
-                "`d_out` is {}, and the output is {}",
-                d_out.dtype, config.out_dtype
-            )));
-        }
+    if config.backward && (input.has("d_out") || input.has("d_lse")) {
+        read_gradients(input, &mut call, config)?;
     }
     call.options = Options { table_width, ..input.scalars(config)? };
     state_limits(&mut call);
     input.check_all_used().map(|()| call)
+}
+
+/// The gradients of the output and, if the file has it, of the log-sum-exp.
+fn read_gradients(input: &Input, call: &mut HostCall, config: &Config) -> Result {
+    let d_out = call.d_out.insert(input.tensor("d_out", axes_of(config.layout)[0])?);
+    if d_out.dtype != config.out_dtype {
+        let (dtype, needed) = (d_out.dtype, config.out_dtype);
+        return Err(input.wrong(format!("`d_out` is {dtype}, and the output is {needed}")));
+    }
+    if input.has("d_lse") {
+        let needed = call.dims_of(Role::DLse)?;
+        let d_lse = input.array("d_lse", &[Stored::F32], needed.len())?;
+        if d_lse.shape() != needed {
+            let shape = d_lse.shape();
+            return Err(input.wrong(format!("`d_lse` is {shape:?}, and `lse` is {needed:?}")));
+        }
+        call.arrays[Role::DLse] = Some(d_lse.data().to_vec());
+    }
+    Ok(())
 }
 
 /// Gives the call the tightest limits. Lengths and pages that are out of range go to the device as they

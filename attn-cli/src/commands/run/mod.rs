@@ -4,7 +4,7 @@ mod file;
 use std::path::PathBuf;
 
 use attn_spec::text::{distinct, list, quote};
-use attn_spec::{Key, Plan, Settings};
+use attn_spec::{Cell, Config, Key, Plan, Settings};
 
 use crate::device_call::DeviceCall;
 use crate::failure::{Failure, Result};
@@ -103,6 +103,12 @@ fn keep_one_config(
     if plan.cells.iter().any(|cell| call::suits(input, &cell.config)) {
         plan.cells.retain(|cell| call::suits(input, &cell.config));
     }
+    // As in a program, any order of sums has to be asked for where there is a choice.
+    let fitting = Vec::from_iter(plan.cells.iter().map(|cell| (cell.variant.clone(), cell.config)));
+    plan.cells.retain(|Cell { variant, config, .. }| {
+        let twin = (variant.clone(), Config { deterministic: true, ..*config });
+        config.deterministic || !fitting.contains(&twin)
+    });
     match distinct(plan.rows().map(|row| (&row[0].variant, row[0].config))).len() {
         1 => Ok(()),
         0 => Err(Failure::failed(format!(

@@ -14,6 +14,10 @@ const SMALL: [Shape; 5] = [
     [1, 131, 300, 1, 1],
     [1, 2, 400, 3, 1],
 ];
+/// For the backward pass, the third and the fourth have a GQA group over several tiles of 128 queries, and the third
+/// a batch to sum a bias's gradient over.
+const SMALL_WITH_GRADIENTS: [Shape; 5] =
+    [SMALL[0], SMALL[1], [2, 262, 22, 2, 1], [1, 131, 300, 2, 1], SMALL[4]];
 /// Long enough for a race to show on hardware; and more tiles than a GPU has SMs.
 const LARGE: [Shape; 2] = [[1, 520, 1030, 2, 1], [4, 130, 24, 24, 8]];
 
@@ -33,7 +37,8 @@ pub(super) struct Case {
 impl Case {
     /// Those for a kernel with `config`, the large ones last.
     pub(super) fn all(config: &Config) -> impl Iterator<Item = Self> {
-        let mixed = (SMALL.into_iter().chain(LARGE).enumerate()).map(|(round, shape)| Self {
+        let small = if config.backward { SMALL_WITH_GRADIENTS } else { SMALL };
+        let mixed = (small.into_iter().chain(LARGE).enumerate()).map(|(round, shape)| Self {
             shape,
             round,
             is_long_sum: false,
@@ -60,6 +65,11 @@ impl Case {
             .chain([long_sum(2, keys, false)])
             .chain(mixed.skip(SMALL.len()))
             .chain([longer])
+    }
+
+    /// Whether its backward pass runs twice, to compare the bits.
+    pub(super) fn is_repeated(&self) -> bool {
+        self.is_large || self.round == 1
     }
 
     /// Where a problem was seen, to begin a sentence.

@@ -2,8 +2,9 @@
 
 use std::{panic, thread};
 
-use attn_runtime::reference::Solution;
+use attn_runtime::reference::{Solution, Tensor};
 use attn_runtime::request::Output;
+use attn_spec::Config;
 use serde::{Deserialize, Serialize};
 
 use super::cases::Case;
@@ -79,31 +80,55 @@ impl Check {
         &self,
         loaded: &Loaded,
         case: Case,
-        Trial { problem, call, out_scale }: Trial,
+        mut trial: Trial,
         reporter: &Reporter<Checked>,
     ) -> Result<Outcome> {
         let is_launched = !case.is_large || self.large == Large::Checked;
         reporter.doing(case.place())?;
-        // One case has a latent cache in two tensors, if the rules let the kernel read that.
-        let in_two = (case.round == 3).then(|| call.with_k_rope()).flatten();
-        let in_two = in_two.and_then(|call| loaded.prepare(&call).ok().filter(|one| one.is_ok()));
-        let results = match in_two.map_or_else(|| loaded.prepare(&call), Ok)? {
+        super::optional::add(loaded, &mut trial, case)?;
+        let call = match loaded.prepare(&trial.call)? {
             Err(refused) => return Ok(Outcome::Refused(refused)),
-            Ok(call) => {
-                if is_launched {
-                    call.forward()?;
-                    call.backward()?;
-                }
-                call.results()?
-            }
+            Ok(call) => call,
         };
+        if is_launched {
+            call.forward()?;
+            call.backward()?;
+        }
+        let mut runs = vec![call.results()?];
+        if is_launched && loaded.config.backward && case.is_repeated() {
+            call.backward()?;
+            runs.push(call.results()?);
+        }
         reporter.on_host()?;
-        let verdict = problem.check(&loaded.config, &to_solution(&results, &out_scale));
+        let verdict = judge(&loaded.config, &trial, &runs);
         Ok(match verdict {
             _ if !is_launched => Outcome::Rehearsed,
             Ok(share) => Outcome::Within(share),
             Err(problem) => Outcome::Wrong(problem),
         })
+    }
+}
+
+/// The share of the error bound that `runs` use. A second begins with what the first has left in the workspace and
+/// the outputs, and must have the same bits, except in a dQ that is summed in any order.
+fn judge(
+    config: &Config,
+    trial: &Trial,
+    runs: &[Vec<(Output, HostTensor)>],
+) -> std::result::Result<f64, String> {
+    let check = |results| trial.problem.check(config, &to_solution(results, &trial.out_scale));
+    let share = check(&runs[0])?;
+    let [first, second] = runs else { return Ok(share) };
+    let mut changed = (first.iter().zip(second))
+        .filter(|((_, before), (_, after))| before.bytes != after.bytes)
+        .map(|((output, _), _)| output.name)
+        .peekable();
+    if changed.peek().is_none() {
+        return Ok(share);
+    }
+    match changed.find(|&name| config.deterministic || name != "dq") {
+        Some(name) => Err(format!("{name} has other bits in a second run")),
+        None => Ok(share.max(check(second)?)),
     }
 }
 
@@ -118,5 +143,12 @@ fn to_solution(results: &[(Output, HostTensor)], out_scale: &[f32]) -> Solution 
     for (row, &scale) in out.chunks_mut(dim).zip(out_scale.iter().cycle()) {
         row.iter_mut().for_each(|value| *value *= f64::from(scale));
     }
-    Solution { out, lse, max_logit, dq, dk, dv, d_sinks }
+    // The reference has the queries before the heads.
+    let d_bias = named("d_bias").map_or(Vec::new(), |stored| {
+        let [batch, heads, queries, keys] = stored.shape;
+        let stored = Tensor { shape: stored.shape, values: stored.decode() };
+        let value = |[b, s, h, key]: [usize; 4]| stored.row(b, h, s)[key];
+        Tensor::from_fn([batch, queries, heads, keys], value).values
+    });
+    Solution { out, lse, max_logit, dq, dk, dv, d_sinks, d_bias }
 }

@@ -2,6 +2,7 @@ mod cache;
 mod cases;
 mod check;
 mod masks;
+mod optional;
 mod trial;
 mod verdict;
 

@@ -264,7 +264,7 @@ impl Trial {
                 [batch, heads, q_len],
                 [1, heads, q_len],
                 [batch, 1, q_len],
-                [batch, 1, 1],
+                [batch, if config.bias_grad { heads } else { 1 }, 1],
             ][round % 5];
             let bias = problem.bias.insert(Tensor::from_fn([b, s, h, kv_len], |_| {
                 match random.u8(..20) {

@@ -21,7 +21,7 @@ fn the_interface_is_the_one_on_record() {
             }
         }
     }
-    let of_other_calls = [Entry::Merge, Entry::Append, Entry::Copy];
+    let of_other_calls = [Entry::Merge, Entry::MergeBackward, Entry::Append, Entry::Copy];
     for (entry, _) in Entry::ALL.into_iter().filter(|(entry, _)| !of_other_calls.contains(entry)) {
         assert!(seen.schedule.contains(&format!("\n{entry:?} ")), "no call launches {entry:?}");
     }

@@ -1,6 +1,7 @@
 //! What programs ask of the driver, seen without one.
 
 mod extremes;
+mod gradients;
 mod inputs;
 mod interface;
 mod workspace;
@@ -120,6 +121,7 @@ fn requests(config: &Config, counts: Counts, splits: Splits) -> Result<Vec<Reque
         (is_padded, Role::FirstKeys, sequences),
         (is_paged, Role::BlockTable, all(&[sequences, 3])),
         (config.softmax == Softmax::Learnable, Role::Sinks, heads),
+        (config.dropout, Role::DropoutState, 2),
         (config.alibi, Role::Slopes, heads),
         (config.dtype == Dtype::E4m3, Role::QScale, heads),
         (config.kv_dtype == Dtype::E4m3, Role::KScale, 1),
@@ -134,10 +136,14 @@ fn requests(config: &Config, counts: Counts, splits: Splits) -> Result<Vec<Reque
     if !config.backward {
         return Ok(vec![forward]);
     }
-    let gradients = Gradients { d_out: queries(6, config.dtype, v)?, of_inputs: inputs(7)? };
+    let d_bias = forward.bias.filter(|_| config.bias_grad);
+    let d_bias = d_bias.map(|bias| Operand { address: 12 << 58, ..bias });
+    let gradients =
+        Gradients { d_out: queries(6, config.dtype, v)?, of_inputs: inputs(7)?, d_bias };
     let mut backward = Request { gradients: Some(gradients), ..forward };
     backward.arrays[Role::DSinks] =
         array(Role::DSinks, heads).filter(|_| forward.arrays.has(Role::Sinks));
+    backward.arrays[Role::DLse] = array(Role::DLse, all(&[batch, heads, q_tokens]));
     Ok(vec![forward, backward])
 }
 

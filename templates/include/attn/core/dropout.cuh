@@ -4,6 +4,7 @@
 
 #include <attn/core/accumulator.cuh>
 #include <attn/core/params.cuh>
+#include <attn/ptx/memory.cuh>
 
 namespace attn {
 
@@ -17,6 +18,20 @@ ATTN_DEVICE Chunk philox(Chunk counter, u32 key0, u32 key1) {
                u32(first)};
   }
   return counter;
+}
+
+// The call's dropout, with the key and the counter that follow from a seed and an offset on the
+// device, if it has those.
+ATTN_DEVICE Dropout dropout_of(const Params& p) {
+  Dropout dropout = p.dropout;
+  if (p.dropout_state != 0) {
+    const u64 seed = ptx::read<u64>(p.dropout_state, 0) + p.dropout_seed;
+    const u64 offset = ptx::read<u64>(p.dropout_state, 1) + p.dropout_offset;
+    dropout.key0 = u32(seed);
+    dropout.key1 = u32((seed ^ offset) >> 32);
+    dropout.offset = u32(offset);
+  }
+  return dropout;
 }
 
 // Whether dropout keeps the weight of query `token` and `key`.
@@ -61,9 +76,10 @@ template <class View, class Visit> ATTN_DEVICE void share_draws(const Dropout& d
 }
 
 // Calls `visit(r, c, kept)` for each weight of a tile whose corner lies on multiples of 16.
-template <class View, class Visit> ATTN_DEVICE void draw_dropout(const Dropout& dropout, u32 stream,
+template <class View, class Visit> ATTN_DEVICE void draw_dropout(const Params& p, u32 stream,
                                                                  int first_token, int first_key,
                                                                  Visit visit) {
+  const Dropout dropout = dropout_of(p);
   if constexpr (kHoldsWholeDraws<View>) {
     share_draws<View>(dropout, stream, first_token, first_key, visit);
   } else {

@@ -325,8 +325,12 @@ struct Params {
   Inputs inputs;
   // The address of dropout's seed and offset, if they are on the device.
   u64 dropout_state;
+  // What is added to that seed.
+  u64 dropout_seed;
+  // What is added to that offset.
+  u64 dropout_offset;
 };
-static_assert(sizeof(Params) == 928);
+static_assert(sizeof(Params) == 944);
 static_assert(offsetof(Params, q) == 0);
 static_assert(offsetof(Params, k) == 32);
 static_assert(offsetof(Params, v) == 64);
@@ -353,6 +357,8 @@ static_assert(offsetof(Params, block_mask) == 656);
 static_assert(offsetof(Params, lists) == 688);
 static_assert(offsetof(Params, inputs) == 728);
 static_assert(offsetof(Params, dropout_state) == 920);
+static_assert(offsetof(Params, dropout_seed) == 928);
+static_assert(offsetof(Params, dropout_offset) == 936);
 
 // What sorting the tiles of one launch needs beside that launch's parameters.
 struct SortParams {
@@ -524,6 +530,29 @@ static_assert(offsetof(MergeParams, lse) == 112);
 static_assert(offsetof(MergeParams, heads) == 120);
 static_assert(offsetof(MergeParams, tokens) == 132);
 static_assert(offsetof(MergeParams, rows) == 144);
+
+// The gradients of a merge. Those of log-sum-exps are laid out like the log-sum-exps.
+struct MergeBackwardParams {
+  // The gradient of the merged result.
+  Tensor d_out;
+  // The gradient of the first part.
+  Tensor d_first;
+  // The gradient of the second part.
+  Tensor d_second;
+  // The address of the gradient of the merged log-sum-exp, or 0.
+  u64 d_lse;
+  // The address of the gradient of the first part's log-sum-exp.
+  u64 d_first_lse;
+  // The address of the gradient of the second part's log-sum-exp.
+  u64 d_second_lse;
+};
+static_assert(sizeof(MergeBackwardParams) == 120);
+static_assert(offsetof(MergeBackwardParams, d_out) == 0);
+static_assert(offsetof(MergeBackwardParams, d_first) == 32);
+static_assert(offsetof(MergeBackwardParams, d_second) == 64);
+static_assert(offsetof(MergeBackwardParams, d_lse) == 96);
+static_assert(offsetof(MergeBackwardParams, d_first_lse) == 104);
+static_assert(offsetof(MergeBackwardParams, d_second_lse) == 112);
 
 // An array of slots, pages or positions.
 struct Indices {

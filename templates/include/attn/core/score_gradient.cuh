@@ -92,7 +92,7 @@ template <class Config, class Scores, bool Boundary> class ScoreGradient {
     Kept kept = 0;
     if constexpr (Config::kDropout) {
       const u32 stream = u32(sequence_.index) * p_.batch.heads + first_.head;
-      draw_dropout<Scores>(p_.dropout, stream, first_.token, first_key_,
+      draw_dropout<Scores>(p_, stream, first_.token, first_key_,
                            [&](int r, int c, bool is_kept) { kept |= u32(is_kept) << bit(r, c); });
     }
     return kept;

@@ -81,7 +81,7 @@ template <class Config, class Scores> class ScorePipeline {
     if constexpr (Config::kDropout) {
       static_assert(!kAllowsGqaPacking, "a row is taken for a token");
       const u32 stream = u32(work_.sequence.index) * p_.batch.heads + work_.first_head;
-      draw_dropout<Scores>(p_.dropout, stream, first_row_, key, [&](int r, int c, bool kept) {
+      draw_dropout<Scores>(p_, stream, first_row_, key, [&](int r, int c, bool kept) {
         if (!kept) scores.at(r, c) = 0.f;
       });
     }

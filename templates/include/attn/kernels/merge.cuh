@@ -136,18 +136,31 @@ template <class Config> class Combine {
   };
 };
 
+// One query of one head in a merge, whose rows are numbered like the entries of a log-sum-exp.
+struct MergedRow {
+  int batch;
+  int head;
+  int token;
+
+  static ATTN_DEVICE MergedRow at(const MergeParams& p, u32 row) {
+    const int batch_head = divide(row, p.tokens), batch = divide(batch_head, p.heads);
+    return {batch, int(batch_head - batch * p.heads.value), int(row - batch_head * p.tokens.value)};
+  }
+
+  ATTN_DEVICE u8* in(const Tensor& tensor) const { return locate(tensor, batch, head, token); }
+};
+
 // Merges `row` of two outputs, with one team of threads.
 template <class Config> ATTN_DEVICE void merge_row(const MergeParams& p, u32 row) {
   constexpr int kRun = kRunLength<Config>, kTeamSize = threads_of_a_row<Config>();
   using Values = Run<typename Config::OutElement, kRun>;
-  const int batch_head = divide(row, p.tokens), token = row - batch_head * p.tokens.value;
-  const int batch = divide(batch_head, p.heads), head = batch_head - batch * p.heads.value;
+  const MergedRow place = MergedRow::at(p, row);
 
   ATTN_NO_UNROLL
   for (int column = threadIdx.x % kTeamSize * kRun; column < Config::kVDim;
        column += kTeamSize * kRun) {
     const auto in = [&](const Tensor& t) {
-      return locate(t, batch, head, token) + column * sizeof(typename Config::OutElement);
+      return place.in(t) + column * sizeof(typename Config::OutElement);
     };
     Partial<kRun> whole{};
     const auto add = [&](const Tensor& out, u64 lse) {
