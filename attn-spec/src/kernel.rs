@@ -9,8 +9,8 @@ use crate::manifest::StoredKernel;
 use crate::params::HELPER_THREADS;
 use crate::tile::require;
 use crate::{
-    Arch, Config, Entries, Entry, Interface, Key, Layout, Quant, Softmax, Target, Tile, TileShape,
-    Value,
+    Arch, Config, Entries, Entry, Family, Interface, Key, Layout, Quant, Softmax, Target, Tile,
+    TileShape, Value,
 };
 
 /// The entry points that have a tile of their own, each with what stands before that tile in a kernel's name.
@@ -58,7 +58,7 @@ impl Kernel {
         let room = SharedMemory::of(arch);
         let [tile, decode_tile, d_q_tile, d_kv_tile] =
             TILED.map(|(entry, _)| config.tiles_of(entry).default_tile(&config, entry, room));
-        let d_bias_tile: Option<Tile> = None;
+        let d_bias_tile = config.tiles_of(DBias).default_tile(&config, DBias, room);
         let entries = Entry::ALL.into_iter().map(|(entry, _)| entry).filter(|entry| match entry {
             Forward | Merge => true,
             Decode => decode_tile.is_some(),
@@ -70,8 +70,8 @@ impl Kernel {
             PadGradients => config.layout == Layout::Padded && config.backward,
             Append | Copy => config.layout == Layout::Paged,
             Survey | Summarise | QuantiseKv | QuantiseQ => config.quant != Quant::None,
-            Prepare | DQ | DKv | Refine => config.backward,
-            MergeBackward => config.backward,
+            Prepare | DQ | DKv | MergeBackward => config.backward,
+            Refine => config.backward && config.family != Family::Portable,
             DSinks => config.backward && config.softmax == Softmax::Learnable,
         });
         Self {

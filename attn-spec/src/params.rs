@@ -401,6 +401,10 @@ parameters! {
         d_lse: Tensor,
         /// The gradient of the bias, laid out like it, with no stride along an axis that is summed over.
         d_bias: Tensor,
+        /// The size of its axis of queries.
+        d_bias_queries: i32,
+        /// The size of its axis of keys.
+        d_bias_keys: i32,
         /// Where dQ is summed in f32, in any order: the first of its panels of columns.
         q_sums: Tensor,
         /// The bytes from one of those panels to the next.

@@ -22,7 +22,7 @@ const SHUFFLED_WALK: Substitute = Substitute {
 
 const ROW_PER_THREAD: Substitute = Substitute {
     definition: include_str!("substitutes/row_per_thread.cuh"),
-    chooser: "attn/kernels/portable_forward.cuh",
+    chooser: "attn/kernels/portable_products.cuh",
     old: "= Accumulator<",
     new: "= RowPerThread<",
 };

@@ -73,6 +73,6 @@ impl Program<'_> {
             params.lists = if entry == Entry::DQ { of_queries } else { of_keys };
             steps.launch(entry, [blocks as u32, 1, parts], &params, Extra::Backward(&extra))?;
         }
-        Ok(())
+        self.sum_bias_gradient(&params, &extra, steps)
     }
 }

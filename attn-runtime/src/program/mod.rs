@@ -4,6 +4,7 @@
 //! graph can replay them for other lengths.
 
 mod backward;
+mod bias_gradient;
 mod bound;
 mod forward;
 mod maps;
@@ -65,7 +66,11 @@ impl Program<'_> {
         let (request, sizes) = (self.request, &self.sizes);
         let (mut blocks, mut splits, mut parts) = (0, 1, 0);
         if request.gradients.is_some() {
-            blocks = self.backward_tilings().iter().map(Tiling::blocks).fold(0, u64::max);
+            blocks = self
+                .backward_tilings()
+                .iter()
+                .map(Tiling::blocks)
+                .fold(self.d_bias_blocks(), u64::max);
         } else {
             let passes = self.passes();
             for pass in passes.iter() {
@@ -88,6 +93,7 @@ impl Program<'_> {
             sizes.q.tokens,
             sizes.kv.tokens,
             parts,
+            self.d_bias_positions(),
             sizes.q.max_len.saturating_mul(sizes.group),
             request.k.geometry.shape()[0] as u64,
         ];

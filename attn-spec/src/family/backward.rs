@@ -69,7 +69,7 @@ impl Tiles for Backward {
 
 pub(super) fn prepare() -> Source {
     let function = format!("prepare_rows<Config, {}::kRows>", Entry::DQ.tile_name());
-    Source::new(HEADER, PARAMETERS, function).assuming(
+    Source::new("backward_rows", PARAMETERS, function).assuming(
         "BackwardWorkspace",
         [
             ("kTermsBytes", records::TERMS),
@@ -91,5 +91,5 @@ pub(super) fn d_kv(kernel: &Kernel, entry: Entry) -> Source {
 }
 
 pub(super) fn d_sinks() -> Source {
-    Source::new(HEADER, PARAMETERS, "sum_sink_gradient<Config>")
+    Source::new("backward_rows", PARAMETERS, "sum_sink_gradient<Config>")
 }

@@ -3,11 +3,13 @@
 //! The backward pass and the small kernels around attention are the same for every family that offers them.
 
 mod backward;
+mod bias_gradient;
 mod cache;
 mod helpers;
 mod launch;
 mod mma;
 mod portable;
+mod portable_backward;
 pub mod records;
 mod resources;
 mod source;
@@ -105,6 +107,10 @@ impl Config {
     /// What decides the tile of `entry`.
     pub(crate) fn tiles_of(&self, entry: Entry) -> &'static dyn Tiles {
         match entry {
+            Entry::DQ | Entry::DKv if self.family == Family::Portable => {
+                &portable_backward::PortableBackward
+            }
+            Entry::DBias => &bias_gradient::BiasGradient,
             Entry::DQ | Entry::DKv | Entry::Refine => &backward::Backward,
             _ => self.design(),
         }
@@ -146,9 +152,13 @@ impl Kernel {
             Entry::Pad => helpers::pad(&["Params"], "forward"),
             Entry::PadGradients => helpers::pad(&["Params", "BackwardParams"], "backward"),
             Entry::Prepare => backward::prepare(),
+            Entry::DQ | Entry::DKv if self.config.family == Family::Portable => {
+                portable_backward::source(self, entry)
+            }
+            Entry::DBias => bias_gradient::source(self),
             Entry::DQ => backward::d_q(self),
             Entry::DKv | Entry::Refine => backward::d_kv(self, entry),
-            Entry::DSinks | Entry::DBias => backward::d_sinks(),
+            Entry::DSinks => backward::d_sinks(),
         }
     }
 }

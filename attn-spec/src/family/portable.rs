@@ -5,8 +5,10 @@ use crate::rules::{BuiltIn, Offer, any_head_dim, offer};
 use crate::tile::{WARP_SIZE, require};
 use crate::{Config, Entry, Key, Tile, TileShape};
 
-/// The most columns of the output that one block takes.
+/// The most columns of a result that a block takes at once.
 const MOST_COLUMNS: u32 = 128;
+/// The default for every entry point.
+pub(super) const SHAPE: TileShape = TileShape::new(64, 32, 4);
 
 pub(super) struct Portable;
 
@@ -31,6 +33,9 @@ impl Design for Portable {
             offer(Key::Dropout, "false true"),
             offer(Key::MaxLogit, "false true"),
             offer(Key::SplitKv, "false true"),
+            offer(Key::Backward, "false true"),
+            offer(Key::BiasGrad, "false true"),
+            offer(Key::Deterministic, "true false"),
         ]
     }
 
@@ -50,15 +55,12 @@ impl Design for Portable {
 
 impl Tiles for Portable {
     fn default_tile(&self, config: &Config, entry: Entry, _: SharedMemory) -> Option<Tile> {
-        (entry == Entry::Forward).then(|| self.tile(config, entry, TileShape::new(64, 32, 4)))
+        (entry == Entry::Forward).then(|| self.tile(config, entry, SHAPE))
     }
 
     fn tile(&self, config: &Config, _: Entry, shape: TileShape) -> Tile {
-        let column_blocks = config.head_dim.v.div_ceil(MOST_COLUMNS).max(1);
-        let width = config.head_dim.v.div_ceil(column_blocks).next_multiple_of(8);
-        // Slices of Q and K and the weights, in padded rows of 36 floats, and then V.
-        let shared_bytes = 4 * (36 * (2 * shape.rows + shape.keys) + shape.keys * width);
-        Tile { column_blocks, shared_bytes, ..Tile::new(shape) }
+        let (column_blocks, width) = shares_of(config.head_dim.v);
+        Tile { column_blocks, shared_bytes: shared_bytes(shape, width), ..Tile::new(shape) }
     }
 
     fn check(&self, _: &Config, tile: &Tile, _: Entry) -> Result<(), String> {
@@ -68,4 +70,15 @@ impl Tiles for Portable {
         require(keys == WARP_SIZE, "a tile has 32 keys")?;
         require(q_stages == 1 && kv_stages == 1, "Q, K and V have one stage each")
     }
+}
+
+/// How many shares a result of `dim` columns is cut into, and the columns of each.
+pub(super) fn shares_of(dim: u32) -> (u32, u32) {
+    let shares = dim.div_ceil(MOST_COLUMNS).max(1);
+    (shares, dim.div_ceil(shares).next_multiple_of(8))
+}
+
+/// Slices of both sides and the weights, in padded rows of 36 floats, and then `width` columns of the streamed side.
+pub(super) fn shared_bytes(shape: TileShape, width: u32) -> u32 {
+    4 * (36 * (2 * shape.rows + shape.keys) + shape.keys * width)
 }

@@ -72,18 +72,23 @@ fn refusals(options: &str, arch: &str) -> String {
 }
 
 #[test]
-fn f32_with_backward_is_sent_to_16_bits_from_every_family() {
-    let said = |family| refusals(&format!("dtype=f32 head_dim=64 backward=true {family}"), "8.9");
-    let (on_auto, on_portable) = (said("family=auto"), said("family=portable"));
-    assert!(on_auto.ends_with("remedy: use f16 or bf16 [f32-needs-portable]"), "{on_auto}");
-    let remedy = "remedy: use f16 or bf16 with `family: auto`, or set `backward` to false";
+fn f32_is_sent_to_portable_only_for_what_that_offers() {
+    let said = |keys| refusals(&format!("dtype=f32 head_dim=64 {keys}"), "8.9");
+    let (training, narrow) = (said("backward=true"), said("accum=fp16"));
+    assert!(
+        training.ends_with("or `family: portable`, which is slow [f32-needs-portable]"),
+        "{training}"
+    );
+    assert!(narrow.ends_with("remedy: use f16 or bf16 [f32-needs-portable]"), "{narrow}");
+    let on_portable = said("accum=fp16 family=portable");
+    let remedy = "remedy: use f16 or bf16 with `family: auto`, or set `accum` to fp32";
     assert!(on_portable.contains(remedy), "{on_portable}");
 }
 
 #[test]
 fn portable_sends_to_auto_only_what_auto_would_not_send_back() {
     let names_auto = |head_dim: u32, arch| {
-        let options = format!("dtype=f16 head_dim={head_dim} backward=true family=portable");
+        let options = format!("dtype=f16 head_dim={head_dim} accum=fp16 family=portable");
         refusals(&options, arch).contains("`family: auto`")
     };
     assert!(names_auto(64, "8.9") && !names_auto(100, "8.9") && !names_auto(64, "7.5"));

@@ -25,7 +25,7 @@ fn every_default_tile_is_legal_and_leaves_the_name_alone() {
         "dtype=f16 kv_dtype=f16,e4m3 head_dim=64,128,192,256,192/128,512 layout=dense,padded block_mask=64,128 \
          bias=false,true backward=false,true",
         "dtype=f16,e4m3 out_dtype=f16 head_dim=64,128 quant=none,int8_fp8 accum=fp32,fp32+fp32 block_mask=64,128",
-        "dtype=f32 head_dim=1,50,1000 family=portable",
+        "dtype=f32 head_dim=1,50,1000 family=portable backward=false,true",
     ] {
         let plan = plan_with(variant(axes, &[]), vec![], "8.0+PTX;9.0a;12.0f", "13.0");
         let of_cell = plan.cells.iter().flat_map(|cell| cell.kernels().map(|&k| (k, cell.arch)));
@@ -58,7 +58,7 @@ fn no_two_legal_tiles_give_one_name() {
     for (options, entries) in [
         ("family=mma split_kv=true backward=true", &TILED[..]),
         ("family=wgmma backward=true", &[Entry::Forward, Entry::DQ, Entry::DKv]),
-        ("family=portable", &[Entry::Forward]),
+        ("family=portable backward=true", &[Entry::Forward, Entry::DQ, Entry::DKv]),
     ] {
         let config = config(&format!("dtype=f16 head_dim=64 {options}"));
         let mut named = BTreeMap::new();

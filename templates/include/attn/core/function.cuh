@@ -76,13 +76,7 @@ ATTN_DEVICE float at_least(float x, float bound) {
 #endif
 }
 
-ATTN_DEVICE float at_most(float x, float bound) {
-#if __CUDA_ARCH__ >= 800
-  return ptx::minimum(x, bound);
-#else
-  return (x != x) | (bound != bound) ? ptx::not_a_number() : fminf(x, bound);
-#endif
-}
+ATTN_DEVICE float at_most(float x, float bound) { return ptx::minimum(x, bound); }
 
 // What a load reads in place of an element that is out of range.
 template <int Bytes> __device__ const u32 kZero = 0;

@@ -54,8 +54,11 @@ template <class Config> struct Arithmetic {
   // The log2 of how far a weight may pass `kMaxWeightLog2` before O is rescaled. Narrow weights and
   // sums have no room, and f32 would lose bits of its exponents.
   static constexpr float kRescaleThreshold = kFp8Weights || kSumsInF16 || kPortable ? 0.f : 8.f;
-  // From this exponent of 2 on, its last places in f32 would show in a 16-bit weight.
-  static constexpr float kLargeExponent = kSame<Weight, f16> ? 0x1p10f : 0x1p12f;
+  // From this exponent of 2 on, its last places in f32 would show in a 16-bit weight, or pass
+  // the error of an f32 score.
+  static constexpr float kLargeExponent = kSame<Weight, f32>   ? 0x1p4f
+                                          : kSame<Weight, f16> ? 0x1p10f
+                                                               : 0x1p12f;
 };
 
 }  // namespace attn

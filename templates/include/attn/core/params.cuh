@@ -471,6 +471,10 @@ struct BackwardParams {
   Tensor d_lse;
   // The gradient of the bias, laid out like it, with no stride along an axis that is summed over.
   Tensor d_bias;
+  // The size of its axis of queries.
+  i32 d_bias_queries;
+  // The size of its axis of keys.
+  i32 d_bias_keys;
   // Where dQ is summed in f32, in any order: the first of its panels of columns.
   Tensor q_sums;
   // The bytes from one of those panels to the next.
@@ -482,7 +486,7 @@ struct BackwardParams {
   // The query heads that each of those takes, but for the last.
   i32 split_heads;
 };
-static_assert(sizeof(BackwardParams) == 352);
+static_assert(sizeof(BackwardParams) == 360);
 static_assert(offsetof(BackwardParams, d_out) == 0);
 static_assert(offsetof(BackwardParams, d_q) == 32);
 static_assert(offsetof(BackwardParams, d_k) == 64);
@@ -493,11 +497,13 @@ static_assert(offsetof(BackwardParams, bases) == 168);
 static_assert(offsetof(BackwardParams, has_bases) == 200);
 static_assert(offsetof(BackwardParams, d_lse) == 232);
 static_assert(offsetof(BackwardParams, d_bias) == 264);
-static_assert(offsetof(BackwardParams, q_sums) == 296);
-static_assert(offsetof(BackwardParams, q_panel_stride) == 328);
-static_assert(offsetof(BackwardParams, key_parts) == 336);
-static_assert(offsetof(BackwardParams, head_splits) == 344);
-static_assert(offsetof(BackwardParams, split_heads) == 348);
+static_assert(offsetof(BackwardParams, d_bias_queries) == 296);
+static_assert(offsetof(BackwardParams, d_bias_keys) == 300);
+static_assert(offsetof(BackwardParams, q_sums) == 304);
+static_assert(offsetof(BackwardParams, q_panel_stride) == 336);
+static_assert(offsetof(BackwardParams, key_parts) == 344);
+static_assert(offsetof(BackwardParams, head_splits) == 352);
+static_assert(offsetof(BackwardParams, split_heads) == 356);
 
 // Two results to merge into a third.
 struct MergeParams {

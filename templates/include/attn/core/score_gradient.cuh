@@ -47,6 +47,17 @@ template <class Config, class Scores, bool Boundary> class ScoreGradient {
             p, sequence, [&](int r) { return query(r); }, [](int) { return 1.f; }),
         biases_(score_mod_.template load_biases<Boundary>(first_key)) {}
 
+  // The same, for a kernel that has loaded the tile's `biases` itself.
+  ATTN_DEVICE ScoreGradient(const Params& p, const Sequence& sequence, Query first, int first_key,
+                            const typename ScoreMod::Biases& biases)
+      : p_(p),
+        sequence_(sequence),
+        first_(first),
+        first_key_(first_key),
+        score_mod_(
+            p, sequence, [&](int r) { return query(r); }, [](int) { return 1.f; }),
+        biases_(biases) {}
+
   // The query of a thread's row `r`. One past the end counts as the last.
   ATTN_DEVICE Query query(int r) const {
     const int token = first_.token + Scores::row_of(r);
@@ -94,6 +105,23 @@ template <class Config, class Scores, bool Boundary> class ScoreGradient {
       const u32 stream = u32(sequence_.index) * p_.batch.heads + first_.head;
       draw_dropout<Scores>(p_, stream, first_.token, first_key_,
                            [&](int r, int c, bool is_kept) { kept |= u32(is_kept) << bit(r, c); });
+    }
+    return kept;
+  }
+
+  // The same for a tile whose first key is no multiple of 16, at eight times the cost.
+  ATTN_DEVICE Kept draw_one_by_one() const {
+    Kept kept = 0;
+    if constexpr (Config::kDropout) {
+      const u32 stream = u32(sequence_.index) * p_.batch.heads + first_.head;
+      const Dropout dropout = dropout_of(p_);
+      ATTN_NO_UNROLL
+      for (int i = 0; i < Scores::kRows * Scores::kColumns; ++i) {
+        const int r = i / Scores::kColumns, c = i % Scores::kColumns;
+        kept |= u32(dropout_keeps(dropout, stream, first_.token + Scores::row_of(r),
+                                  first_key_ + Scores::column_of(c)))
+                << bit(r, c);
+      }
     }
     return kept;
   }

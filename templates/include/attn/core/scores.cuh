@@ -127,7 +127,7 @@ template <class Config, class Scores> class ScoreMod {
   ATTN_DEVICE void chain_function(Scores& d_scores, Scores& scores, int first_key) const {
     if constexpr (Config::kScore) {
       for_each_value<Scores>([&](int r, int c) {
-        d_scores.at(r, c) *= Config::Functions::template slope<false>(
+        d_scores.at(r, c) *= Config::Functions::template slope<Arithmetic<Config>::kPortable>(
             inputs_, point(r, c, first_key), scores.at(r, c), Config::kBias ? 1.f : unit(r));
       });
     }

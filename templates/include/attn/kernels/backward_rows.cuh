@@ -40,6 +40,20 @@ ATTN_DEVICE u8* locate_has_bases(const BackwardParams& b, const Sequence& sequen
   return locate(b.has_bases, sequence.index, head, 0);
 }
 
+// The terms of `query`, which this kernel may have mended.
+ATTN_DEVICE RowTerms read_terms(const BackwardParams& b, const Sequence& sequence, Query query) {
+  return ptx::read_coherently<RowTerms>(sequence.locate_query(b.terms, query));
+}
+
+// Subtracts its base from each row of `scores`, whose query `query_of` gives.
+template <class Scores, class QueryOf>
+ATTN_DEVICE void subtract_bases(Scores& scores, const BackwardParams& b, const Sequence& sequence,
+                                QueryOf query_of) {
+  for_each_value<Scores>([&](int r, int c) {
+    scores.at(r, c) -= ptx::read_coherently<RowBase>(sequence.locate_query(b.bases, query_of(r)));
+  });
+}
+
 // Replaces coarse `terms` by those that `softmax` has found for its row `r`, over the keys of this
 // call. They are for scores less a base, which this returns.
 //
@@ -60,8 +74,8 @@ template <class Config, class Softmax> ATTN_DEVICE float refine(RowTerms& terms,
 // Writes the terms of a tile of `Rows` queries. Eight lanes take a row.
 template <class Config, int Rows>
 ATTN_DEVICE void prepare_rows(const Params& p, const BackwardParams& b) {
-  using Eight = Run<typename Config::Element, 8>;
-  constexpr int kLanes = 8;
+  constexpr int kLanes = 8, kRun = Arithmetic<Config>::kPortable ? 1 : 8;
+  using Elements = Run<typename Config::Element, kRun>;
   const Work work = Work::at<Config::kLayout>(blockIdx.x, p);
   const Sequence& sequence = work.sequence;
   if (!sequence.valid) {
@@ -80,15 +94,15 @@ ATTN_DEVICE void prepare_rows(const Params& p, const BackwardParams& b) {
     const int row = first + threadIdx.x / kLanes;
     const Query query = work.query(p, row);
     float delta = 0.f, largest = 0.f;
-    ATTN_UNROLL
-    for (int pass = 0; pass < divide_up(Config::kVDim / 8, kLanes); ++pass) {
-      const int chunk = pass * kLanes + threadIdx.x % kLanes;
-      if (chunk >= Config::kVDim / 8) continue;
-      const Eight out = Eight::load(sequence.locate_query(p.out, query) + chunk * sizeof(Eight));
-      const Eight d_out =
-          Eight::load(sequence.locate_query(b.d_out, query) + chunk * sizeof(Eight));
+    _Pragma("unroll 8") for (int pass = 0; pass < divide_up(Config::kVDim / kRun, kLanes); ++pass) {
+      const int run = pass * kLanes + threadIdx.x % kLanes;
+      if (run >= Config::kVDim / kRun) continue;
+      const auto load = [&](const Tensor& t) {
+        return Elements::load(sequence.locate_query(t, query) + run * Elements::kBytes);
+      };
+      const Elements out = load(p.out), d_out = load(b.d_out);
       ATTN_UNROLL
-      for (int i = 0; i < 8; ++i) {
+      for (int i = 0; i < kRun; ++i) {
         delta = fmaf(out[i], d_out[i], delta);
         largest = fmaxf(largest, fabsf(d_out[i]));
       }
@@ -130,7 +144,7 @@ ATTN_DEVICE void sum_sink_gradient(const Params& p, const BackwardParams& b) {
     for (int index = ptx::lane(); index <= batch.sequences; index += kWarpSize) {
       last = max(last, ptx::read<int>(batch.q_starts, index));
     }
-    end = min(__reduce_max_sync(ptx::kAllLanes, last), batch.q_tokens);
+    end = min(ptx::max_over<kWarpSize>(last), batch.q_tokens);
   }
   float sum = 0.f;
   _Pragma("unroll 8") for (i64 row = first + threadIdx.x; row < end; row += kHelperThreads) {

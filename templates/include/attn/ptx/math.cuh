@@ -39,9 +39,13 @@ ATTN_DEVICE float tanh(float x) {
 
 // The smaller of `a` and `b`. Unlike `fminf`, this passes a NaN on.
 ATTN_DEVICE float minimum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   float y;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
   return y;
+#else
+  return (a != a) | (b != b) ? not_a_number() : fminf(a, b);
+#endif
 }
 
 ATTN_DEVICE u32 multiply_f16_pairs(u32 a, u32 b) {

@@ -35,6 +35,12 @@ template <int Lanes> ATTN_DEVICE float max_over(float x) {
   return x;
 }
 
+template <int Lanes> ATTN_DEVICE int max_over(int x) {
+  ATTN_UNROLL
+  for (int step = 1; step < Lanes; step *= 2) x = max(x, __shfl_xor_sync(kAllLanes, x, step));
+  return x;
+}
+
 template <int Lanes> ATTN_DEVICE float sum_over(float x) {
   ATTN_UNROLL
   for (int step = 1; step < Lanes; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);

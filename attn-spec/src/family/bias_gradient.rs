@@ -1,0 +1,48 @@
+//! The gradient of the bias, in every family. A block owns a tile of it, and sums over the axes that it lacks.
+
+use super::{SharedMemory, Source, Tiles, portable};
+use crate::tile::require;
+use crate::{Config, Entry, Family, Kernel, Tile, TileShape};
+
+pub(super) struct BiasGradient;
+
+/// The one shape that a kernel with `config` has.
+fn shape_of(config: &Config) -> TileShape {
+    match config.family {
+        Family::Portable => portable::SHAPE,
+        _ => TileShape { q_stages: 2, kv_stages: 2, ..TileShape::new(64, 64, 4) },
+    }
+}
+
+impl Tiles for BiasGradient {
+    fn default_tile(&self, config: &Config, entry: Entry, _: SharedMemory) -> Option<Tile> {
+        config.bias_grad.then(|| self.tile(config, entry, shape_of(config)))
+    }
+
+    fn tile(&self, config: &Config, _: Entry, shape: TileShape) -> Tile {
+        let slice = match config.head_dim.qk.max(config.head_dim.v) {
+            widest @ ..=96 => widest.next_multiple_of(32),
+            _ => 64,
+        };
+        let of_products = match config.family {
+            Family::Portable => portable::shared_bytes(shape, 8),
+            _ => (shape.q_stages * shape.rows + shape.kv_stages * shape.keys) * 2 * slice,
+        };
+        // The sums leave through the same memory, in padded rows of f32.
+        let of_sums = 4 * shape.rows * (shape.keys + 8);
+        Tile { shared_bytes: of_products.max(of_sums), ..Tile::new(shape) }
+    }
+
+    fn check(&self, config: &Config, tile: &Tile, _: Entry) -> Result<(), String> {
+        require(tile.shape() == shape_of(config), "the gradient of the bias has one tile")
+    }
+}
+
+pub(super) fn source(kernel: &Kernel) -> Source {
+    let (header, products) = match kernel.config.family {
+        Family::Portable => ("bias_gradient_portable", "PlainProducts"),
+        _ => ("bias_gradient_mma", "SlicedProducts"),
+    };
+    let class = format!("BiasGradient<Config, {}, attn::{products}>", Entry::DBias.tile_name());
+    Source::tiled(header, &["Params", "BackwardParams"], &class, (kernel, Entry::DBias))
+}

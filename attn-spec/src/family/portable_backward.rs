@@ -1,0 +1,31 @@
+//! The backward pass of the portable family, which has the forward pass's tiles.
+
+use super::portable::{Portable, SHAPE, shared_bytes, shares_of};
+use super::{SharedMemory, Source, Tiles};
+use crate::{Config, Entry, HeadDim, Kernel, Tile, TileShape};
+
+pub(super) struct PortableBackward;
+
+impl Tiles for PortableBackward {
+    fn default_tile(&self, config: &Config, entry: Entry, _: SharedMemory) -> Option<Tile> {
+        config.backward.then(|| self.tile(config, entry, SHAPE))
+    }
+
+    /// One block takes every share of the columns in turn, so that it alone mends the terms of its queries.
+    fn tile(&self, config: &Config, entry: Entry, shape: TileShape) -> Tile {
+        let HeadDim { qk, v } = config.head_dim;
+        let (_, width) = shares_of(if entry == Entry::DQ { qk } else { qk.max(v) });
+        Tile { shared_bytes: shared_bytes(shape, width), ..Tile::new(shape) }
+    }
+
+    fn check(&self, config: &Config, tile: &Tile, entry: Entry) -> Result<(), String> {
+        Portable.check(config, tile, entry)
+    }
+}
+
+/// For [`Entry::DQ`] or [`Entry::DKv`].
+pub(super) fn source(kernel: &Kernel, entry: Entry) -> Source {
+    let owned = if entry == Entry::DQ { "queries" } else { "keys" };
+    let class = format!("PortableBackward<Config, {}, attn::Axis::{owned}>", entry.tile_name());
+    Source::tiled("portable_backward", &["Params", "BackwardParams"], &class, (kernel, entry))
+}
