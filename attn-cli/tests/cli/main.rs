@@ -9,6 +9,7 @@ mod embedding;
 mod environment;
 mod explain;
 mod fastest;
+mod gradients;
 mod hopper;
 mod isolation;
 mod kv_cache;

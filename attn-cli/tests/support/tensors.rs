@@ -64,6 +64,7 @@ impl Input {
                 Dtype::F8_E4M3 => vec![F8E4M3::from_f64(x).to_bits()],
                 Dtype::U8 => vec![x as u8],
                 Dtype::I32 => (x as i32).to_le_bytes().into(),
+                Dtype::I64 => (x as i64).to_le_bytes().into(),
                 _ => (x as f32).to_le_bytes().into(),
             }
         };
