@@ -10,6 +10,7 @@ pub mod tools;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 
 use anyhow::{Context, Result, ensure};
 
@@ -27,6 +28,7 @@ pub fn target() -> PathBuf {
 pub fn cargo(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO"));
     command.args(arguments.split_whitespace()).current_dir(root());
+    command.env("ATTN_STAND_IN_CACHE", target().join("stand-ins"));
     // Cargo sets these for the program that it runs. Handed on to another cargo, they would make it
     // rerun build scripts, or point it at the wrong catalogue.
     for (name, _) in std::env::vars_os() {
@@ -61,6 +63,16 @@ pub fn run(command: &mut Command) -> Result<()> {
         .collect();
     let status = command.status().with_context(|| format!("cannot start {}", words[0]))?;
     ensure!(status.success(), "`{}` failed with {status}", words.join(" "));
+    Ok(())
+}
+
+/// Does all of `tasks` at once, each to its end, and fails if any does. Each has stretches that use one core.
+pub fn side_by_side<const N: usize>(tasks: [fn() -> Result<()>; N]) -> Result<()> {
+    let outcomes =
+        tasks.map(thread::spawn).map(|task| task.join().ok().context("a task panicked")?);
+    let problems = outcomes.into_iter().filter_map(|outcome| Some(format!("{:#}", outcome.err()?)));
+    let problems = Vec::from_iter(problems);
+    ensure!(problems.is_empty(), "{}", problems.join("\n"));
     Ok(())
 }
 

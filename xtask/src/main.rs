@@ -11,7 +11,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use clap::Parser;
-use xtask::{cargo, files, generated, python, root, run, tools};
+use xtask::{cargo, files, generated, python, root, run, side_by_side, tools};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -83,18 +83,39 @@ fn test(arguments: &str) -> Result<()> {
 }
 
 fn test_slow() -> Result<()> {
-    test("--test accuracy --test budgets").and(test("--test cost --test slow -- --test-threads 1"))
+    const CRATES: &str = "downstream:: install:: the_gpu_bundle";
+    test("--test accuracy --test budgets --test cost --test slow --no-run")?;
+    // It measures time, so nothing runs beside it.
+    test("--test cost").and(side_by_side([
+        // These build crates of one name in one target folder.
+        || test(&format!("--test slow -- --test-threads 1 {CRATES}")),
+        || {
+            let others = CRATES.replace(' ', " --skip ");
+            test(&format!("--test accuracy --test budgets --test slow -- --skip {others}"))
+        },
+    ]))
 }
 
 fn lint() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
-    run(&mut cargo("clippy --locked --workspace --all-targets -- -D warnings"))?;
+    // Each has a target folder of its own.
+    side_by_side([lint_workspace, apart::lint, lint_other_languages])?;
+    api::check()
+}
+
+fn lint_workspace() -> Result<()> {
+    // clippy compiles these two again for the build scripts, which then have little to do.
+    let clippy = "clippy --locked --workspace --config profile.dev.package.attn-build.opt-level=0 \
+                  --config profile.dev.package.attn-spec.opt-level=0";
     // A target that `cargo test` leaves out is not among "all targets" either.
     let left_out = "--test accuracy --test budgets --test conda --test cost --test slow";
-    run(&mut cargo(&format!("clippy --locked --workspace {left_out} -- -D warnings")))?;
-    run(cargo("doc --locked --workspace --no-deps --lib").env("RUSTDOCFLAGS", "-D warnings"))?;
-    apart::lint()?;
-    api::check()?;
+    for targets in ["--all-targets", left_out] {
+        run(&mut cargo(&format!("{clippy} {targets} -- -D warnings")))?;
+    }
+    run(cargo("doc --locked --workspace --no-deps --lib").env("RUSTDOCFLAGS", "-D warnings"))
+}
+
+fn lint_other_languages() -> Result<()> {
     run(tools::linter("clang-format")?
         .args(["--dry-run", "--Werror"])
         .args(files(&root().join("templates"), "cuh")?))?;

@@ -43,17 +43,18 @@ fn compiling_planning_and_simulating_are_cheap() {
     let nvcc = xtask::tools::pinned_toolkit().unwrap().nvcc;
     let eight =
         ONE.replace("f16, head_dim: 64", "[f16, bf16], head_dim: [64, 128], mask: [none, causal]");
-    let build = |scratch: &Scratch, arch: &str| {
+    let build_in_jobs = |scratch: &Scratch, arch: &str, jobs: &str| {
         let (seconds, peak) = cost(
             scratch
                 .attn_alone(&format!("build --archs {arch} --out out"))
                 .env("NVCC", &nvcc)
-                .env("NUM_JOBS", "1"),
+                .env("NUM_JOBS", jobs),
         );
         assert!(peak < 1024, "a job took {peak} MiB");
         println!("  the largest process took {peak} MiB");
         seconds
     };
+    let build = |scratch: &Scratch, arch: &str| build_in_jobs(scratch, arch, "1");
     for arch in ["8.0", "8.9", "12.0"] {
         at_most(&format!("CPU s for one kernel alone, {arch}"), 3.0, || {
             build(&Scratch::new(&ONE.replace("64", "128, mask: causal")), arch)
@@ -92,7 +93,7 @@ fn compiling_planning_and_simulating_are_cheap() {
 
     at_most("CPU s for the default variants, on all four architectures", 180.0, || {
         let defaults = std::fs::read_to_string(xtask::root().join("variants.yaml")).unwrap();
-        build(&Scratch::new(&defaults), "8.0;8.9;9.0a;12.0")
+        build_in_jobs(&Scratch::new(&defaults), "8.0;8.9;9.0a;12.0", "2")
     });
 
     let dims: Vec<String> = (1..=625).map(|dim| dim.to_string()).collect();

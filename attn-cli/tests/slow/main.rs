@@ -15,6 +15,7 @@ mod tiles;
 mod work;
 
 use std::fs;
+use std::path::PathBuf;
 
 use support::{Finish, Scratch};
 
@@ -25,6 +26,14 @@ fn the_gpu_bundle_passes_its_rehearsal_without_rust() {
         Ok(xtask::cargo("xtask gpu-bundle --out").arg(scratch.path("bundle")).exits(0))
     })
     .unwrap();
+    // Other tests run every recorded case, on four GPUs. Here one of each group shows that the bundle can.
+    for group in fs::read_dir(scratch.path("bundle/cases")).unwrap() {
+        let cases = xtask::files(&group.unwrap().path(), "json").unwrap_or_default();
+        let is_for_l4 = |case: &&PathBuf| fs::read_to_string(case).unwrap().contains("\"l4\"");
+        for case in cases.iter().filter(is_for_l4).skip(1) {
+            fs::remove_dir_all(case.parent().unwrap()).unwrap();
+        }
+    }
     let mut rehearsal = scratch.command(scratch.path("bundle/attn"));
     rehearsal
         .args(["sim", "--torch", "--gpu", "l4", "--"])
@@ -38,6 +47,7 @@ fn the_gpu_bundle_passes_its_rehearsal_without_rust() {
         "bench refuses the simulator | passed",
         "wheel for PyTorch | passed",
         "causal | attn_kernels | 0.00",
+        "causal | attn_kernels, not deterministic | 0.00",
         "causal | SDPA | 0.00",
         "causal | FlexAttention | 0.00",
         "PTX corpus | passed",
