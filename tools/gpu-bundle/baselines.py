@@ -4,7 +4,8 @@
 FILE is rewritten after each timing. PyTorch runs in a worker process, so a fault or a hang costs
 one timing, which is named. Shapes, layout, data and method are those of `attn bench`: contiguous
 [batch, seq, heads, dim], Gaussian values, the median of five samples. An 8-bit kernel is held
-against bf16, and a varlen or paged one against the dense call of the same lengths.
+against bf16, and a varlen or paged one against the dense call of the same lengths. Both modes of
+the backward pass are held against PyTorch's default, which is not deterministic.
 """
 
 from __future__ import annotations
@@ -40,12 +41,14 @@ class Baseline(NamedTuple):
     backward: bool
     # The heads of the bias, if there is one.
     bias_heads: int
+    kv_heads: int
 
     def __str__(self) -> str:
         mask = "causal " if self.causal else ""
         direction = "backward" if self.backward else "forward"
         bias = f" with a bias of {self.bias_heads} heads" if self.bias_heads else ""
-        return f"{self.backend}  {self.dtype} {list(self.shape)} {mask}{direction}{bias}"
+        shared = f" on {self.kv_heads} KV head" if self.kv_heads != self.shape[2] else ""
+        return f"{self.backend}  {self.dtype} {list(self.shape)}{shared} {mask}{direction}{bias}"
 
 
 class Lost(Exception):
@@ -67,11 +70,16 @@ def baseline_for(result: Json, backend: str) -> Baseline | None:
     if result["pass"] == "decode" or "/" in str(result["head_dim"]):
         return None
     # SDPA has no ragged batch and no window, and takes a bias only without `is_causal`.
-    if kind not in ("uniform", "bias") or (causal and bias_heads):
+    if kind not in ("uniform", "bias", "mqa") or (causal and bias_heads):
+        return None
+    backward = result["pass"] == "backward"
+    # Neither back end gives a bias its gradient.
+    if backward and result.get("bias_grad"):
         return None
     dtype = result["dtype"] if result["dtype"] in DTYPES else "bf16"
     shape = tuple(result[key] for key in ("batch", "length", "heads", "head_dim"))
-    return Baseline(backend, dtype, shape, causal, result["pass"] == "backward", bias_heads)
+    kv_heads = result.get("kv_heads", result["heads"])
+    return Baseline(backend, dtype, shape, causal, backward, bias_heads, kv_heads)
 
 
 def median_milliseconds(call: Callable[[], object]) -> float:
@@ -96,17 +104,22 @@ def milliseconds(baseline: Baseline) -> float | None:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    backend, dtype, shape, causal, backward, bias_heads = baseline
+    backend, dtype, shape, causal, backward, bias_heads, kv_heads = baseline
+    batch, length, heads, head_dim = shape
 
     def draw(*sizes: int) -> Any:
         return torch.randn(sizes, dtype=getattr(torch, DTYPES[dtype]), device="cuda")
 
-    q, k, v, d_out = (draw(*shape).transpose(1, 2) for _ in range(4))
+    q, k, v, d_out = (
+        draw(batch, length, own, head_dim).transpose(1, 2)
+        for own in (heads, kv_heads, kv_heads, heads)
+    )
     inputs = [tensor.requires_grad_(backward) for tensor in (q, k, v)]
-    bias = [draw(1, bias_heads, shape[1], shape[1])] if bias_heads else []
+    bias = [draw(1, bias_heads, length, length)] if bias_heads else []
 
     def forward() -> object:
-        return torch.nn.functional.scaled_dot_product_attention(*inputs, *bias, is_causal=causal)
+        sdpa = torch.nn.functional.scaled_dot_product_attention
+        return sdpa(*inputs, *bias, is_causal=causal, enable_gqa=kv_heads != heads)
 
     try:
         with sdpa_kernel(getattr(SDPBackend, BACKENDS[backend])):

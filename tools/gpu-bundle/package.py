@@ -24,7 +24,8 @@ from typing import Any, NamedTuple
 
 from baselines import Json, Lost, Worker, median_milliseconds, positive, write_whole
 
-OURS, SDPA, FLEX = CONTENDERS = ("attn_kernels", "SDPA", "FlexAttention")
+CONTENDERS = ("attn_kernels", "attn_kernels, not deterministic", "SDPA", "FlexAttention")
+OURS, OURS_UNORDERED, SDPA, FLEX = CONTENDERS
 # Of the difference from f32, over the norm. One rounding to bf16 gives about 0.002.
 MOST_ERROR = 0.01
 # Few enough for the driver's queue to hold, so that the host never waits.
@@ -60,9 +61,10 @@ def function(contender: str, shape: Shape, rehearse: bool) -> Callable[..., Any]
 
     import attn_kernels
 
-    if contender == OURS:
+    if contender in (OURS, OURS_UNORDERED):
         mask = "causal" if shape.causal else "none"
-        return functools.partial(attn_kernels.attention, axes="bhsd", mask=mask)
+        options = {"axes": "bhsd", "mask": mask, "deterministic": contender == OURS}
+        return functools.partial(attn_kernels.attention, **options)
     if contender == SDPA:
         sdpa = torch.nn.functional.scaled_dot_product_attention
         return functools.partial(sdpa, is_causal=shape.causal)

@@ -132,9 +132,11 @@ def speed_table(results: list[Json], failed: set[str]) -> list[str]:
 
     def row(result: Json) -> list[str]:
         share, rate = result["share_of_copy"], result.get("kv_bytes_per_second")
+        is_unordered = result["pass"] == "backward" and not result.get("deterministic", True)
+        mode = ", not deterministic" if is_unordered else ""
         return [
             result["kernel"] + (" (FAILED)" if result["kernel"] in failed else ""),
-            f"{workload_of(result)} {result['pass']}".removeprefix("uniform "),
+            f"{workload_of(result)} {result['pass']}{mode}".removeprefix("uniform "),
             *(str(result[key]) for key in ("batch", "length", "heads")),
             f"{result['tflops']:.0f}",
             *(against(result, backend) for backend in BACKENDS),

@@ -4,7 +4,7 @@
 version: 1
 
 variants:
-  training: { dtype: bf16, head_dim: 128, mask: causal, backward: true }
+  training: { dtype: bf16, head_dim: 128, mask: causal, backward: true, deterministic: [true, false] }
   packed: { dtype: bf16, head_dim: 128, mask: window, layout: varlen, softmax: learnable, softcap: true, max_logit: true }
   paged: { dtype: bf16, head_dim: 128, mask: causal, layout: paged, split_kv: true }
   narrow_swizzle: { dtype: bf16, head_dim: 96 }

@@ -162,7 +162,7 @@ fn timings_and_baselines_come_before_the_long_checks_and_survive_faults_and_hang
             "FAIL  flash  bf16 [1, 4, 1, 64] forward  its process ended with status -9",
             "FAIL  attn_kernels  bf16 [4, 4096, 16, 128]  its error is nan",
             "FAIL  FlexAttention  bf16 [16, 1024, 32, 64] causal  RuntimeError: an illegal memory",
-            "| 10 passed, 2 failed |",
+            "| 14 passed, 2 failed |",
             "| bf16 [4, 4096, 16, 128] causal | SDPA | 0.003 | 1.500 (1.50x) | 3.000 (0.75x) | 20.0 |",
             "| bf16 [4, 4096, 16, 128] | attn_kernels | FAILED | - | - | - |",
             "| bf16 [4, 4096, 16, 128] | SDPA | 0.003 | 1.500 | 3.000 | 20.0 |",
@@ -195,7 +195,10 @@ fn a_step_that_never_ends_keeps_its_results_and_leaves_the_others_their_time() {
     run.exits(1);
     assert_eq!(processes(&scratch), [""; 0]);
     let report = read(&scratch, "out/report.md");
-    assert_has(&report, &["| bench | out of time |", "| wrong (FAILED) | backward | 1 | 6 | 1 |"]);
+    assert_has(
+        &report,
+        &["| bench | out of time |", "| backward, not deterministic | 1 | 6 | 1 |"],
+    );
     assert_has(&report, &["| tile sweep | passed |", "| recorded dense cases | passed |"]);
     assert_has(line_with(&report, "| selftest under racecheck"), &["RACECHECK SUMMARY"]);
 }

@@ -24,6 +24,7 @@ fn pytorch_is_timed_only_where_it_can_make_the_same_call() {
         json!({
             "dtype": "bf16", "head_dim": 64, "batch": 1, "length": 8, "heads": 4, "layout": layout,
             "mask": mask, "pass": pass, "workload": workload, "bias": workload == "bias",
+            "kv_heads": if workload == "mqa" { 1 } else { 4 },
         })
     };
     let results = [
@@ -34,6 +35,7 @@ fn pytorch_is_timed_only_where_it_can_make_the_same_call() {
         result("varlen", "causal", "forward", "ragged"),
         result("paged", "causal", "forward", "mixed"),
         result("dense", "window", "forward", "window"),
+        result("dense", "causal", "backward", "mqa"),
     ];
     let scratch = Scratch::new("");
     let file = scratch.write("bench.json", json!({ "results": results }).to_string());
@@ -44,8 +46,9 @@ fn pytorch_is_timed_only_where_it_can_make_the_same_call() {
         .env("PYTHONDONTWRITEBYTECODE", "1")
         .exits(0)
         .prints("cudnn  bf16 [1, 8, 4, 64] causal forward  ")
+        .prints("flash  bf16 [1, 8, 4, 64] on 1 KV head causal backward  ")
         .prints("cudnn  bf16 [1, 8, 4, 64] forward with a bias of 4 heads");
     let timed: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
     let has_baseline = |at: usize| timed["results"][at]["cudnn_milliseconds"].is_f64();
-    assert_eq!(Vec::from_iter((0..results.len()).filter(|&at| has_baseline(at))), [0, 1]);
+    assert_eq!(Vec::from_iter((0..results.len()).filter(|&at| has_baseline(at))), [0, 1, 7]);
 }

@@ -32,7 +32,7 @@ pub(crate) struct Arguments {
         long,
         value_name = "KIND[,KIND...]",
         value_delimiter = ',',
-        default_value = "uniform,ragged,mixed,window,bias"
+        default_value = "uniform,ragged,mixed,window,bias,mqa"
     )]
     workloads: Vec<Kind>,
     /// Print JSON at the end, and the table's lines to standard error meanwhile
@@ -61,7 +61,8 @@ pub(crate) fn run(variants: &VariantsFile, arguments: &Arguments) -> Result {
     if !subjects.iter().any(has_work) {
         return Err(Failure::input(
             "no kernel is for those `--workloads`: ragged needs `layout: varlen` or `paged`, mixed \
-             also `paged` or `split_kv`, window `mask: window`, and bias `bias: true`",
+             also `paged` or `split_kv`, window `mask: window`, bias `bias: true`, and mqa \
+             `backward: true`",
         ));
     }
     let (device, copy_rate, is_simulated) =

@@ -81,7 +81,16 @@ impl Results {
     /// What stands above the table's lines.
     pub(super) fn heading(&self) -> String {
         let titles = [
-            "kernel", "pass", "workload", "batch", "length", "heads", "ms", "TFLOP/s", "GB/s",
+            "kernel",
+            "pass",
+            "deterministic",
+            "workload",
+            "batch",
+            "length",
+            "heads",
+            "ms",
+            "TFLOP/s",
+            "GB/s",
             "of copy",
         ];
         let (device, rate) = (&self.device, self.copy_bytes_per_second / 1e9);
@@ -92,10 +101,10 @@ impl Results {
     }
 
     /// The columns have fixed widths, since each line is printed before the next is known.
-    fn line(&self, cells: [String; 10]) -> String {
-        let [kernel, pass, kind, batch, length, heads, ms, tflops, rate, share] = cells;
+    fn line(&self, cells: [String; 11]) -> String {
+        let [kernel, pass, mode, kind, batch, length, heads, ms, tflops, rate, share] = cells;
         let width = self.name_width;
-        format!("{kernel:width$}  {pass:8}  {kind:8}  {batch:6}  {length:7}  {heads:5}  {ms:9}  {tflops:7}  {rate:5}  {share}")
+        format!("{kernel:width$}  {pass:8}  {mode:13}  {kind:8}  {batch:6}  {length:7}  {heads:5}  {ms:9}  {tflops:7}  {rate:5}  {share}")
             .trim_end()
             .to_owned()
     }
@@ -121,9 +130,11 @@ impl Results {
             kv_bytes_per_second: rate,
             share_of_copy: rate.map(|rate| rate / self.copy_bytes_per_second),
         };
+        let mode = if kernel.config.deterministic { "yes" } else { "no" };
         let line = self.line([
             kernel.name(),
             pass.name().into(),
+            if pass == Pass::Backward { mode } else { "" }.into(),
             kind.name().into(),
             batch.to_string(),
             length.to_string(),
@@ -201,5 +212,15 @@ mod tests {
         let ragged = paged(Mask::Causal, Pass::Decode, Kind::Ragged, 4096);
         assert!(results.add(&kernel, &ragged, 2e-3).unwrap().ends_with("537    54%"));
         assert_eq!(saved()["results"][1]["workload"], "ragged");
+
+        for (at, deterministic, cell) in [(2, true, "yes"), (3, false, "no")] {
+            let config = Config { backward: true, deterministic, ..config };
+            let kernel = Kernel::new(config, Arch { target: kernel.target, ptx: false });
+            let work = Workload::all(config, &[Kind::Mqa], &[1024])[0];
+            let line = results.add(&kernel, &work, 1e-3).unwrap();
+            let cells = Vec::from_iter(line.split_whitespace().skip(1));
+            assert_eq!(cells, ["backward", cell, "mqa", "16", "1024", "16", "1.000", "343.6"]);
+            assert_eq!(saved()["results"][at]["deterministic"], deterministic);
+        }
     }
 }

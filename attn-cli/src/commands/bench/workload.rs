@@ -62,11 +62,13 @@ pub(super) enum Kind {
     Window,
     /// Uniform, with a bias for each head
     Bias,
+    /// Uniform, with one KV head, for the backward pass
+    Mqa,
 }
 
 impl Kind {
     pub(super) fn name(self) -> &'static str {
-        ["uniform", "ragged", "mixed", "window", "bias"][self as usize]
+        ["uniform", "ragged", "mixed", "window", "bias", "mqa"][self as usize]
     }
 
     fn suits(self, config: &Config, pass: Pass) -> bool {
@@ -77,6 +79,7 @@ impl Kind {
             Self::Mixed => is_packed && decodes(config) && pass == Pass::Forward,
             Self::Window => config.mask == Mask::Window,
             Self::Bias => config.bias,
+            Self::Mqa => pass == Pass::Backward,
         }
     }
 
@@ -209,7 +212,8 @@ impl Workload {
 fn sizes(config: &Config, pass: Pass, kind: Kind) -> Vec<[usize; 3]> {
     if pass != Pass::Decode && kind != Kind::Mixed {
         let heads = (WIDTH / config.head_dim.qk as usize).max(1);
-        vec![[TOKENS, heads, heads]]
+        // One KV head leaves dK and dV the fewest tiles to share out.
+        vec![[TOKENS, heads, if kind == Kind::Mqa { 1 } else { heads }]]
     } else if is_latent(config) {
         // One of eight tensor-parallel shards of DeepSeek-V3, and all of it.
         vec![[CACHED_TOKENS, 16, 1], [CACHED_TOKENS, 128, 1]]
@@ -244,6 +248,17 @@ pub(super) mod tests {
         assert_eq!(queries, [vec![1; 62], vec![64, 512]].concat());
         assert!(keys.iter().sum::<usize>().abs_diff(64 * 4096) < 32 && !keys.is_sorted());
         assert!(*keys.iter().max().unwrap() > 60 * keys.iter().min().unwrap());
+    }
+
+    #[test]
+    fn the_backward_pass_alone_is_also_timed_with_one_kv_head() {
+        let config = Config { backward: true, ..Config::new(Dtype::Bf16, 128.into()) };
+        let all = Workload::all(config, &[Kind::Uniform, Kind::Mqa], &[4096]);
+        assert_eq!(
+            Vec::from_iter(all.iter().map(|one| (one.pass, one.batch, one.heads, one.kv_heads))),
+            [(Pass::Forward, 4, 16, 16), (Pass::Backward, 4, 16, 16), (Pass::Backward, 4, 16, 1)]
+        );
+        assert_eq!(all[1].operations(), all[2].operations());
     }
 
     #[test]

@@ -14,9 +14,10 @@ def file_after(flag: str) -> Path:
 
 
 def timing(kernel: str, length: int) -> dict[str, object]:
+    call: dict[str, object]
     call = {"dtype": "bf16", "head_dim": 64, "layout": "dense", "mask": "none", "pass": "forward"}
     if length == 6:
-        call |= {"dtype": "f16", "pass": "backward"}
+        call |= {"dtype": "f16", "pass": "backward", "deterministic": False}
     figures = {"milliseconds": 1.0, "tflops": 500.0, "share_of_copy": None}
     return {"kernel": kernel, "batch": 1, "length": length, "heads": 1, **call, **figures}
 

@@ -22,6 +22,7 @@ faults: list[str] = []
 @dataclass
 class Tensor:
     length: int
+    heads: int
 
     def transpose(self, *_: int) -> Tensor:
         return self
@@ -32,7 +33,7 @@ class Tensor:
 
 def randn(shape: tuple[int, ...], **_: str) -> Tensor:
     synchronize()
-    return Tensor(shape[1])
+    return Tensor(shape[1], shape[2])
 
 
 def synchronize() -> None:
@@ -41,7 +42,9 @@ def synchronize() -> None:
         raise RuntimeError(faults[0])
 
 
-def attend(q: Tensor, *_: Tensor, is_causal: bool) -> Tensor:
+def attend(q: Tensor, k: Tensor, *_: Tensor, is_causal: bool, enable_gqa: bool) -> Tensor:
+    if q.heads != k.heads and not enable_gqa:
+        raise RuntimeError("No available kernel")
     time.sleep(0.02)
     if "TORCH_FAILS" in os.environ and nn.attention.chosen[-1] == "flash":
         if q.length == 2:
