@@ -75,10 +75,17 @@ impl Call {
         self.wording.gives_max_logit
     }
 
-    /// Whether it has dropout and no seed.
+    #[getter]
+    fn gives_d_bias(&self) -> bool {
+        self.wording.gives_d_bias
+    }
+
+    /// Whether it has dropout, and no seed on the host or on the device.
     #[getter]
     fn needs_seed(&self) -> bool {
-        self.wording.reals.contains(&Real::Dropout) && !self.wording.has_integer(Integer::Seed)
+        let wording = &self.wording;
+        let is_seeded = wording.has_integer(Integer::Seed) || wording.has_tensor("dropout_state");
+        wording.reals.contains(&Real::Dropout) && !is_seeded
     }
 
     /// What messages call each of its tensors.
@@ -112,15 +119,16 @@ impl Call {
         self.attend(&reader, q, request)
     }
 
-    /// `heads` are Q, K, V, the output, its gradient, and those of the first three. `statistics` are the
-    /// log-sum-exp and, with sinks, their gradient.
+    /// `heads` are Q, K, V, the output, its gradient, and those of the first three. `rest` are the
+    /// log-sum-exp and, where there are any, the gradients of that, of the sinks and of the bias.
     fn backward<'py>(
         &self,
         heads: [Tensor<'py>; 8],
         scale: Option<f32>,
         values: Values<'py>,
-        statistics: Vec<Tensor<'py>>,
+        rest: [Option<Tensor<'py>>; 4],
     ) -> Result<()> {
+        let [lse, d_lse, d_sinks, d_bias] = &rest;
         let ([q, k, v, out, d_out, dq, dk, dv], [queries, keys]) = (&heads, self.shapes);
         let mut reader = Reader::on_gpu_of("q", q)?;
         let forward = self.request(&mut reader, [q, k, v], scale, &values)?;
@@ -132,8 +140,14 @@ impl Call {
             reader.written("dk", dk, keys)?,
             reader.written("dv", dv, keys)?,
         ];
-        request.gradients = Some(Gradients { d_out, of_inputs, d_bias: None });
-        for (role, tensor) in [Role::Lse, Role::DSinks].into_iter().zip(&statistics) {
+        let d_bias = d_bias.as_ref().map(|one| reader.written("d_bias", one, Shape::Scores));
+        request.gradients = Some(Gradients { d_out, of_inputs, d_bias: d_bias.transpose()? });
+        if let (Some(lse), Some(d_lse)) = (lse, d_lse) {
+            let (own, needed) = (tensor::sizes(d_lse)?, tensor::sizes(lse)?);
+            require!(own == needed, "d_lse is {own:?}, and must be {needed:?} like lse");
+        }
+        for (role, tensor) in [(Role::Lse, lse), (Role::DLse, d_lse), (Role::DSinks, d_sinks)] {
+            let Some(tensor) = tensor else { continue };
             request.arrays[role] = Some(reader.array_of(Element::F32, role.name(), tensor)?);
         }
         self.attend(&reader, q, request)
@@ -167,10 +181,15 @@ impl Call {
         let functions = self.wording.functions;
         let (visible, score) = (functions.has_visible(), functions.has_score());
         let is_backward = request.gradients.is_some();
+        let is_training = self.wording.is_training || is_backward;
         let need = Need {
             config: Config { functions, visible, score, ..request.config() },
             is_decoding: !is_backward && request.is_decoding(),
-            is_training: self.wording.is_training || is_backward,
+            is_training,
+            learns_bias: self.wording.gives_d_bias,
+            is_unordered: is_training
+                && self.wording.is_unordered
+                && !host::must_be_deterministic(py)?,
             // Padding would hide that the head dims of Q and K disagree.
             can_pad: request.q.geometry.shape()[3] == request.k.geometry.shape()[3],
         };

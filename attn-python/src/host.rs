@@ -38,6 +38,11 @@ pub(crate) fn allocate<'py>(
     Ok((Array { address, len }, owner))
 }
 
+/// Whether `torch.use_deterministic_algorithms` is on.
+pub(crate) fn must_be_deterministic(py: Python) -> PyResult<bool> {
+    get(py)?.call_method0(intern!(py, "must_be_deterministic"))?.is_truthy()
+}
+
 /// The NVRTC that came with PyTorch, unless the user has named another or there is none.
 pub(crate) fn nvrtc(py: Python) -> PyResult<Option<PathBuf>> {
     get(py)?.call_method0("nvrtc")?.extract()

@@ -34,7 +34,7 @@ mod _native {
     #[pymodule_export]
     use crate::host::start;
     #[pymodule_export]
-    use crate::merge::merge;
+    use crate::merge::{merge, merge_backward};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -17,8 +17,21 @@ pub(crate) struct Need {
     pub(crate) is_decoding: bool,
     /// Whether a backward pass may follow. A kernel that has one keeps a more exact log-sum-exp.
     pub(crate) is_training: bool,
+    /// Whether that pass gives the gradient of the bias.
+    pub(crate) learns_bias: bool,
+    /// Whether that pass may sum in any order.
+    pub(crate) is_unordered: bool,
     /// Whether its tensors can be given wider heads.
     pub(crate) can_pad: bool,
+}
+
+impl Need {
+    /// `config` with all that the backward pass needs, in each mode that it allows, the fastest first.
+    fn for_training(&self, config: Config) -> Vec<Config> {
+        let ordered = Config { backward: true, bias_grad: self.learns_bias, ..config };
+        let unordered = self.is_unordered.then_some(Config { deterministic: false, ..ordered });
+        unordered.into_iter().chain([ordered]).collect()
+    }
 }
 
 /// The precisions that a call allows.
@@ -82,8 +95,24 @@ impl Planner {
         Dispatch::new(table, self.device.sm, self.device.facts()).choices().next().cloned()
     }
 
+    /// Whether it would run on the portable family, if it runs at all.
+    fn is_slow(&self, config: &Config, otherwise: &[Settings]) -> Option<bool> {
+        let choice = self.first_choice(&self.table(config, otherwise).ok()?)?;
+        Some(choice.kernel.config.family == Family::Portable)
+    }
+
     fn runs(&self, config: &Config, otherwise: &[Settings]) -> bool {
-        self.table(config, otherwise).is_ok_and(|table| self.first_choice(&table).is_some())
+        self.is_slow(config, otherwise).is_some()
+    }
+
+    /// `config` with what `need` would like too, unless that would cost it the tensor cores.
+    fn with_extras(&self, need: &Need, config: Config, otherwise: &[Settings]) -> Config {
+        let (is_slow, exact) = (self.is_slow(&config, otherwise), in_the_same_mode(otherwise));
+        let trains = |training: &Config| self.is_slow(training, &exact) == is_slow;
+        let decoding = Config { split_kv: true, ..config };
+        (need.is_training.then(|| need.for_training(config).into_iter().find(trains)).flatten())
+            .or_else(|| (need.is_decoding && self.runs(&decoding, otherwise)).then_some(decoding))
+            .unwrap_or(config)
     }
 
     /// For attention: the kernels as asked, else those for padded heads, else the portable family's.
@@ -93,23 +122,19 @@ impl Planner {
             config = self.with_native_mode(config, &otherwise);
         }
         if config.backward {
-            // Those would give the gradients of another function than the forward pass computed.
-            otherwise
-                .retain(|one| [Key::Quant, Key::Accum].iter().all(|&key| one.get(key).is_none()));
+            otherwise = in_the_same_mode(&otherwise);
         }
-        if let Some(table) = self.precompiled(&config, &otherwise, need.is_training) {
+        let listed = match need.is_training {
+            true => need.for_training(config),
+            // Either mode has the same forward pass.
+            false => vec![config, Config { deterministic: false, ..config }],
+        };
+        if let Some(table) = listed.iter().find_map(|one| self.precompiled(one, &otherwise)) {
             return Ok(Route::Kernels(table));
         }
 
         let with_extras = |config: Config, otherwise: &[Settings]| {
-            let (training, decoding) =
-                (Config { backward: true, ..config }, Config { split_kv: true, ..config });
-            let best = match need {
-                Need { is_training: true, .. } if self.runs(&training, &[]) => training,
-                Need { is_decoding: true, .. } if self.runs(&decoding, otherwise) => decoding,
-                _ => config,
-            };
-            self.table(&best, otherwise).map(Route::Kernels)
+            self.table(&self.with_extras(need, config, otherwise), otherwise).map(Route::Kernels)
         };
         if self.runs(&config, &otherwise) {
             return with_extras(config, &otherwise);
@@ -169,12 +194,7 @@ impl Planner {
     }
 
     /// The kernels of a precompiled variant that computes what `config` does, and can do all that it can.
-    fn precompiled(
-        &self,
-        config: &Config,
-        otherwise: &[Settings],
-        is_training: bool,
-    ) -> Option<Table> {
+    fn precompiled(&self, config: &Config, otherwise: &[Settings]) -> Option<Table> {
         let serves = |listed: &Config| {
             let has = |&key: &Key| match (key.effect(), config.get(key)) {
                 (Effect::Extra, Value::Flag(false)) | (_, Value::Family(Family::Auto)) => true,
@@ -182,7 +202,7 @@ impl Planner {
             };
             Key::ALL.iter().all(has)
                 && listed.functions == config.functions
-                && (listed.backward || !is_training)
+                && listed.deterministic == config.deterministic
         };
         let variants = self.files.iter().flat_map(|file| &file.variants);
         variants.filter(|variant| variant.is_for(self.device.sm)).find_map(|variant| {
@@ -196,6 +216,14 @@ impl Planner {
 
 /// What messages call the kernels of a call.
 const NAME: &str = "attention";
+
+/// Those of `otherwise` that a backward pass can take. The others would give the gradients of another function
+/// than the forward pass computed.
+fn in_the_same_mode(otherwise: &[Settings]) -> Vec<Settings> {
+    let keeps_it =
+        |one: &&Settings| [Key::Quant, Key::Accum].iter().all(|&key| one.get(key).is_none());
+    otherwise.iter().filter(keeps_it).copied().collect()
+}
 
 fn portable(mut settings: Settings) -> Settings {
     settings.set(Key::Family, Value::Family(Family::Portable));

@@ -79,6 +79,7 @@ const OTHERS: &[&str] = &[
     "otherwise",
     "mode_by_gpu",
     "for_backward",
+    "deterministic",
     "sorted_tiles",
     "bias",
     "attn_mask",
@@ -102,7 +103,10 @@ pub(crate) struct Wording {
     pub(crate) splits_automatically: bool,
     pub(crate) gives_lse: bool,
     pub(crate) gives_max_logit: bool,
+    pub(crate) gives_d_bias: bool,
     pub(crate) is_training: bool,
+    /// Whether it says `deterministic=false`.
+    pub(crate) is_unordered: bool,
     pub(crate) tensors: Vec<(String, Slot)>,
     pub(crate) reals: Vec<Real>,
     pub(crate) integers: Vec<(&'static str, Integer)>,
@@ -145,6 +149,8 @@ impl Wording {
             "mode_by_gpu" => self.modes.by_gpu = Key::parse_flag(word)?,
             "+lse" => self.gives_lse = true,
             "+max_logit" => self.gives_max_logit = true,
+            "+d_bias" => self.gives_d_bias = true,
+            "deterministic" => self.is_unordered = !Key::parse_flag(word)?,
             "for_backward" => self.is_training |= Key::parse_flag(word)?,
             "inputs" => {
                 let (dtype, input) =
@@ -196,13 +202,18 @@ impl Wording {
             "`block_mask` and `block_size`, which is the side of its blocks, need each other"
         );
         require!(
-            self.reals.contains(&Real::Dropout) || !self.has_integer(Integer::Seed),
-            "`seed` is for `dropout`, which is not given"
+            self.has_tensor("bias") || !self.gives_d_bias,
+            "`bias_grad` asks for the gradient of the bias; give `bias`"
         );
+        let (has_seed, has_state) =
+            (self.has_integer(Integer::Seed), self.has_tensor("dropout_state"));
         require!(
-            self.has_integer(Integer::Seed) || !self.has_integer(Integer::Offset),
-            "`offset` needs `seed`"
+            self.reals.contains(&Real::Dropout) || !(has_seed || has_state),
+            "`{}` is for `dropout`, which is not given",
+            if has_seed { "seed" } else { "dropout_state" }
         );
+        require!(!(has_seed && has_state), "give `seed` or `dropout_state`, and not both");
+        require!(has_seed || !self.has_integer(Integer::Offset), "`offset` needs `seed`");
         require!(
             !self.has_integer(Integer::SplitSize)
                 || !(self.splits_automatically || self.has_integer(Integer::Splits)),
@@ -266,6 +277,10 @@ fn misfit(name: &str, given: &str) -> Error {
             "there is no option `{name}`; write mask=\"causal\", which aligns bottom-right as flash-attn does, or \
              mask=\"causal_top_left\" as in PyTorch"
         ),
+        "bias_grad" => {
+            "there is no option `bias_grad`; a bias gets its gradient if it has `requires_grad`"
+                .into()
+        }
         _ if known.contains(&option) => {
             format!("`{name}` cannot be {given}; `attn_kernels.Options` has its type")
         }

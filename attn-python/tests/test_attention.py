@@ -173,6 +173,7 @@ def test_dropout_follows_the_generator_and_both_passes_drop_the_same_weights():
     torch.manual_seed(0)
     assert torch.equal(kept_weights(), first)
     assert torch.equal(kept_weights(seed=0, offset=4), second)
+    assert torch.equal(kept_weights(dropout_state=torch.tensor([0, 4]).cuda()), second)
     assert not torch.equal(kept_weights(seed=2**63), kept_weights(seed=2**64 - 1))
 
 
@@ -263,8 +264,8 @@ def test_gradients_that_are_not_computed_are_errors():
     (dq,) = torch.autograd.grad(attention(*inputs).sum(), inputs[0], create_graph=True)
     with pytest.raises(Unsupported, match="second derivatives"):
         dq.sum().backward()
-    with pytest.raises(Unsupported, match="bias requires a gradient"):
-        attention(*inputs, bias=randn(20, 33, grad=True)).sum().backward()
+    with pytest.raises(Unsupported, match="alibi_slopes requires a gradient"):
+        attention(*inputs, alibi_slopes=randn(4, dtype=torch.float32, grad=True)).sum().backward()
     with forward_ad.dual_level(), pytest.raises(Unsupported, match="forward-mode"):
         attention(*(forward_ad.make_dual(x.detach(), x.detach()) for x in inputs))
     with pytest.raises(InvalidArgument, match="`out` has no gradient"):
@@ -293,6 +294,10 @@ def test_a_refusal_has_its_rules_and_a_remedy():
         ({"scale": math.nan}, "scale"),
         ({"seed": 1}, "is for `dropout`"),
         ({"dropout": 0.1, "seed": 2**64}, "64 bits"),
+        ({"dropout_state": torch.zeros(2).long()}, "is for `dropout`"),
+        ({"dropout": 0.1, "seed": 1, "dropout_state": torch.zeros(2).long()}, "not both"),
+        ({"deterministic": "maybe"}, "true"),
+        ({"bias_grad": True}, "requires_grad"),
         ({"dropout": 1.5}, "dropout"),
         ({"block_size": 64}, "need each other"),
         ({"out_dtype": "half precision"}, "give a torch.dtype"),

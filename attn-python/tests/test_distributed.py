@@ -107,8 +107,24 @@ def ulysses_packed():
     return gather(out, 0).cpu()
 
 
+def ulysses_learning_a_bias():
+    def function(q, k, v, bias):
+        return ulysses_attention(q, k, v, bias=bias)
+
+    return with_gradients(function, *map(shard, inputs()), per_head()["bias"])[-1].cpu()
+
+
+def ulysses_with_dropout():
+    """Heads with the same inputs, under generators with the same seed."""
+    torch.manual_seed(3)
+    x = shard(randn(1, TOKENS, 1, 64).repeat(1, 1, HEADS, 1))
+    return gather(ulysses_attention(x, x, x, dropout=0.5)).cpu()
+
+
 def with_options():
     return {
+        "d_bias": ulysses_learning_a_bias(),
+        "dropout": ulysses_with_dropout(),
         "sinks": ring_with_sinks(),
         "options": ulysses_with_options(),
         "packed": ulysses_packed(),
@@ -244,6 +260,17 @@ def test_ulysses_gives_each_rank_the_options_of_its_heads(ranks, alone):
     visible = (key >= 3 * head) | (key == key[:, None])
     for got in (ranks[0], alone):
         close(got["options"], attend(q, k, v, visible=visible, **per_head())[0])
+
+
+def test_the_ranks_shares_of_a_bias_gradient_add_up(ranks, alone):
+    wide = (x.cpu().double() for x in (*inputs(), per_head()["bias"]))
+    expected = with_gradients(lambda *x: attend(*x[:3], bias=x[3])[0], *wide)[-1]
+    for group in (ranks, [alone]):
+        close(sum(got["d_bias"] for got in group), expected)
+
+
+def test_ulysses_drops_other_weights_on_each_rank(ranks):
+    assert len(ranks[0]["dropout"].unique(dim=2).unbind(2)) == HEADS
 
 
 def test_ulysses_takes_packed_sequences(ranks, alone):

@@ -124,6 +124,27 @@ def test_llama_trains_on_a_padded_batch(side, launches):
     assert launches == {"forward": LAYERS, "backward": LAYERS}
 
 
+def test_t5_trains_its_position_bias(launches):
+    transformers_hook.register()
+    sizes = {"vocab_size": 50, "d_model": 64, "d_ff": 64, "d_kv": 64, "num_heads": 2}
+    model, on_attn = (
+        transformers.T5EncoderModel(
+            transformers.T5Config(num_layers=LAYERS, attn_implementation=name, **sizes)
+        ).eval()
+        for name in ("eager", "attn")
+    )
+    on_attn.load_state_dict(model.half().float().state_dict())
+    ids, weights = torch.randint(50, (2, TOKENS)), torch.randn(2, TOKENS, 64)
+
+    def run(model):
+        states = model(ids.to(model.device)).last_hidden_state.cpu()
+        table = model.encoder.block[0].layer[0].SelfAttention.relative_attention_bias.weight
+        return states, *torch.autograd.grad((states * weights).sum(), table)
+
+    matches(run, model, on_attn.half().cuda())
+    assert launches == {"forward": LAYERS, "backward": LAYERS}
+
+
 @pytest.mark.parametrize(
     ("side", "cache"), [("left", "dynamic"), ("right", "dynamic"), ("left", "static")]
 )
@@ -346,6 +367,18 @@ class TestFlashRegistry:
         visible = torch.block_diag(causal(7), causal(13))
         close(out, attend(q[None], k[None], v[None], visible=visible)[0][0])
         assert launches == {"forward": 1}
+
+    def test_the_backward_operator_takes_the_gradient_of_the_lse(self, flash):
+        leaves, d_lse = [randn(1, 8, 2, 64, grad=True) for _ in "qkv"], torch.randn(1, 2, 8)
+        rest, aten = (None, None, 8, 8, 0.0, False), torch.ops.aten
+        with torch.no_grad():
+            out, lse, *state, _ = aten._flash_attention_forward(*leaves, *rest, False)
+            found = aten._flash_attention_backward(
+                out, *leaves, out, lse, *rest, *state, grad_logsumexp=d_lse.cuda()
+            )
+        wanted = torch.autograd.grad(attend(*leaves), leaves, [out.cpu().double(), d_lse.double()])
+        for pair in zip(found, wanted, strict=True):
+            close(*pair)
 
     def test_restoring_gives_pytorch_its_kernels_back(self, flash, launches):
         q = randn(1, 2, 8, 64)

@@ -46,12 +46,21 @@ def copied(value, grad):
     return value.detach().clone().requires_grad_(grad and value.is_floating_point())
 
 
+def total(results):
+    return sum(x.sum() for x in results)
+
+
 CALLS = {
     "attend": lambda: attention(*qkv(), mask="causal", out_order="bhsd", return_lse=True),
     "attend_into": lambda: attention(*qkv(), out=randn(2, 20, 4, DIM), return_lse=True),
     "attend_for_training": lambda: attention(*qkv(dim=59, grad=True)),
-    "attend_backward": lambda: attention(*qkv(grad=True)).sum().backward(),
+    "attend_backward": lambda: total(
+        attention(*qkv(grad=True), bias=randn(20, 20, grad=True), return_lse=True)
+    ).backward(),
     "merge": lambda: attn_kernels.merge(*(attention(*qkv(), return_lse=True) for _ in "ab")),
+    "merge_backward": lambda: total(
+        attn_kernels.merge(*[(qkv(grad=True)[0], randn(2, 4, 20, dtype=torch.float32))] * 2)
+    ).backward(),
     "append": lambda: attn_kernels.append(
         *(*randn(2, 2, 2, DIM), randn(4, 4, 2, DIM), randn(4, 4, 2, DIM)),
         slots=indices(3, 9),
@@ -202,11 +211,41 @@ def test_a_first_use_in_a_capture_is_an_error_unless_it_was_precompiled(tmp_path
     close(captured(lambda: attention(*inputs)), attend(*inputs)[0])
 
 
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_dropout_without_a_seed_cannot_be_captured():
-    inputs = qkv()
-    with pytest.raises(attn_kernels.Error, match="every replay"):
-        captured(lambda: attention(*inputs, dropout=0.1))
+@pytest.mark.parametrize("compiled", [False, True])
+def test_each_replay_draws_a_new_dropout_mask_for_both_passes(compiled):
+    """With no scores, and the identity for V and for dO, the output and dV are the weights."""
+    q, eye = torch.zeros(1, DIM, 1, DIM).half().cuda(), torch.eye(DIM).half().cuda()[None, :, None]
+    layer = torch.compile(attention, backend="aot_eager", fullgraph=True) if compiled else attention
+
+    def step():
+        v = eye.clone().requires_grad_()
+        out = layer(q, q, v, dropout=0.25)
+        return out.detach(), *torch.autograd.grad(out, v, eye)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out, d_v = step()
+
+    def replayed():
+        graph.replay()
+        assert torch.equal(d_v[0, :, 0].T, out[0, :, 0])
+        return out.cpu() != 0
+
+    torch.manual_seed(1)
+    first, second = replayed(), replayed()
+    assert abs(first.float().mean() - 0.75) < 0.03
+    assert abs((first == second).float().mean() - (0.75**2 + 0.25**2)) < 0.03
+    torch.manual_seed(1)
+    assert torch.equal(replayed(), first)
+
+
+def test_a_precompiled_deterministic_kernel_serves_a_call_that_needs_none(tmp_path, caplog):
+    file = tmp_path / "variants.yaml"
+    file.write_text("version: 1\nvariants:\n  v: { dtype: f16, head_dim: 8, backward: true }\n")
+    attn_kernels.precompile(file)
+    with caplog.at_level(logging.DEBUG, "attn_kernels"):
+        attention(*qkv(dim=8, grad=True), deterministic=False).sum().backward()
+    assert not caplog.messages
 
 
 def test_a_bad_file_for_precompile_is_named(tmp_path):

@@ -178,7 +178,6 @@ def test_what_cannot_be_served_is_refused_with_a_remedy():
         ({"output_dtype": torch.float32}, Unsupported, "mixed-out-dtype"),
         ({"attn_bias": Mine()}, Unsupported, "materialize"),
         ({"attn_bias": randn(2, 4, 4)}, InvalidArgument, "give it the query's 4"),
-        ({"attn_bias": randn(1, 2, 4, 4, grad=True), "p": 0.1}, Unsupported, "set p=0"),
         ({"attn_bias": square_blocks()}, InvalidArgument, "a batch of 1 with 5"),
         ({"attn_bias": blocks()}, InvalidArgument, "a batch of 1 with 6"),
     ]:

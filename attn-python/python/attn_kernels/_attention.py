@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _LSE, _MAX_LOGIT = f"+lse={BETWEEN}", f"+max_logit={BETWEEN}"
-_TRAINING = f"for_backward=true{BETWEEN}"
+_TRAINING, _D_BIAS = f"for_backward=true{BETWEEN}", f"+d_bias={BETWEEN}"
 
 
 @overload
@@ -108,7 +108,7 @@ def attend_with(
         write = run_attend_into if is_unobserved(out, q, k, v, *tensors) else attend_into
         results = [out, *write(out, q, k, v, scale, text, tensors, reals, integers)]
     elif is_training:
-        results = attend_with_gradients(q, k, v, scale, text + _TRAINING, values)
+        results = attend_with_gradients(q, k, v, scale, text + _for_training(options), values)
         if not gives_lse:
             results = results[:1] + results[2:]
     else:
@@ -129,6 +129,12 @@ def _needs_gradients(q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor]) -> 
         if tensor.requires_grad:
             return True
     return False
+
+
+def _for_training(options: Options) -> str:
+    """The items of the text that a call which needs gradients implies."""
+    bias = options.get("bias")
+    return _TRAINING + _D_BIAS if isinstance(bias, Tensor) and bias.requires_grad else _TRAINING
 
 
 def _for_writing(out: Tensor, is_training: bool, options: Options) -> str:
@@ -152,19 +158,30 @@ def attention_backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
+    *,
+    d_lse: Tensor | None = None,
+    bias_grad: bool = False,
     **options: Unpack[Options],
 ) -> tuple[Tensor, ...]:
     """The gradients of `q`, `k`, `v` and any `sinks`, for an autograd function of your own.
 
     `out` and `lse` are what `attention` gave for the same options and `for_backward`. If they were
     merged with those over other keys, the result is these keys' share of the gradients.
+
+    Args:
+        d_lse: The gradient of `lse`, if the loss depends on it.
+        bias_grad: Also return the gradient of `bias`, last. It has the bias's shape and Q's dtype.
     """
     scale, text, values = encode(options)
-    if options.get("dropout") and options.get("seed") is None:
+    is_seeded = options.get("seed") is not None or options.get("dropout_state") is not None
+    if options.get("dropout") and not is_seeded:
         raise InvalidArgument(
-            "dropout's mask must be the forward pass's; give both passes a `seed`"
+            "dropout's mask must be the forward pass's; give both passes a `seed` or a "
+            "`dropout_state`"
         )
-    return tuple(attend_backward(d_out, out, lse, None, q, k, v, scale, text, *values))
+    if bias_grad:
+        text += _D_BIAS
+    return tuple(attend_backward(d_out, out, lse, None, q, k, v, scale, text, *values, d_lse))
 
 
 def sort_tiles(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[Options]) -> SortedTiles:
@@ -175,7 +192,7 @@ def sort_tiles(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[Options]) -> S
     """
     scale, text, values = encode(options)
     if _needs_gradients(q, k, v, values[0]):
-        text += _TRAINING
+        text += _for_training(options)
     if call_for(text).needs_seed:
         text += f"seed:integer{BETWEEN}"
         values[2].append(0)

@@ -17,6 +17,8 @@ class Call:
         self.native = native = _native.Call(text)
         self.gives_lse, self.gives_max_logit = native.gives_lse, native.gives_max_logit
         self.needs_seed, self.tensor_names = native.needs_seed, native.tensor_names
+        # The options whose gradients the backward pass gives, in order.
+        self.learnt = ["sinks"] * ("sinks" in self.tensor_names) + ["bias"] * native.gives_d_bias
         self._row_axes, self._memory_order = native.row_axes, native.memory_order
         self.is_packed = len(self._row_axes) == 2
         self._is_like_q = self._memory_order is None and native.out_dtype is None

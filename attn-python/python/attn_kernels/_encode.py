@@ -15,6 +15,7 @@ from ._errors import InvalidArgument
 
 BETWEEN = "\x1f"
 Values = tuple[list[Tensor], list[float], list[int]]
+_OF_DROPOUT = ("dropout", "seed", "offset", "dropout_state")
 
 
 class Encoded(NamedTuple):
@@ -34,11 +35,11 @@ def encode(options: Mapping[str, Any]) -> tuple[float | None, str, Values]:
             scale = _real(name, value)
         elif isinstance(value, str) and BETWEEN not in value:  # The usual case, without a call.
             text += f"{name}={value}{BETWEEN}"
+        elif name in _OF_DROPOUT and options.get("dropout") == 0:
+            continue
         elif isinstance(value, Tensor):
             values[0].append(value)
             text += f"{name}:tensor{BETWEEN}"
-        elif name in ("dropout", "seed", "offset") and options.get("dropout") == 0:
-            continue
         else:
             text += _items(name, value, values)
     return scale, text, values

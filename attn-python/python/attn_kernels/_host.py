@@ -18,6 +18,8 @@ logger = logging.getLogger("attn_kernels")
 # `torch.cuda.current_stream` costs a quarter of a call. A build without CUDA has neither.
 stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
+must_be_deterministic = torch.are_deterministic_algorithms_enabled
+
 _LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
 _warned: set[str] = set()
 

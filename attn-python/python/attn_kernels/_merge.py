@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._autograd import refuse_second_derivative
 from ._library import define
+
+_Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def merge(
@@ -34,27 +37,33 @@ def _results(a: Tensor, a_lse: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
     return a.new_empty(a.shape), a_lse.new_empty(a_lse.shape)
 
 
+def _merge_backward(
+    d_out: Tensor, d_lse: Tensor, a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, axes: str
+) -> _Gradients:
+    d_a, d_a_lse, d_b, d_b_lse = gradients = _gradients(d_out, d_lse, a, a_lse)
+    _native.merge_backward([a, b, d_out, d_a, d_b], [a_lse, b_lse, d_lse, d_a_lse, d_b_lse], axes)
+    return gradients
+
+
+def _gradients(d_out: Tensor, d_lse: Tensor, a: Tensor, a_lse: Tensor, *rest: object) -> _Gradients:
+    return *_results(a, a_lse), *_results(a, a_lse)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.save_for_backward(*inputs[:4])
     ctx.axes = inputs[4]
 
 
 def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
-    a, a_lse, b, b_lse, out, lse = ctx.saved_tensors
-    of_out, of_lse = ("sh", "hs") if out.dim() == 3 else (ctx.axes[:3], "bhs")
-    gradients: list[Tensor] = []
-    for part, part_lse in ((a, a_lse), (b, b_lse)):
-        share = (part_lse - lse).exp().masked_fill(part_lse.isneginf(), 0)
-        by_row = share.permute([of_lse.index(axis) for axis in of_out]).unsqueeze(-1)
-        pull = (d_out.float() * (part.float() - out.float())).sum(-1)
-        pull = pull.permute([of_out.index(axis) for axis in of_lse])
-        gradients += [(d_out * by_row).to(part.dtype), share * (d_lse + pull)]
-    return *gradients, None
+    return *_backward(d_out, d_lse, *ctx.saved_tensors, ctx.axes), None
 
 
-_operator = define(
-    "merge(Tensor a, Tensor a_lse, Tensor b, Tensor b_lse, str axes) -> (Tensor, Tensor)",
-    _merge,
-    _results,
+_PARTS = "Tensor a, Tensor a_lse, Tensor b, Tensor b_lse, str axes"
+_operator = define(f"merge({_PARTS}) -> (Tensor, Tensor)", _merge, _results)
+_backward = define(
+    f"merge_backward(Tensor d_out, Tensor d_lse, {_PARTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _merge_backward,
+    _gradients,
 )
 torch.library.register_autograd(_operator, _differentiate, setup_context=_save)
+torch.library.register_autograd(_backward, refuse_second_derivative)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ._calls import Call, call_for
 from ._encode import BETWEEN, Values
-from ._errors import Error
 from ._library import define
 from ._remedies import Job, Refusal
 
@@ -16,25 +15,25 @@ _CALL = f"Tensor q, Tensor k, Tensor v, {_OPTIONS}"
 _generator_lock = threading.Lock()
 
 
-def _draw(q: Tensor) -> list[int]:
-    """A seed and an offset from the device's generator, as PyTorch's own dropout takes them."""
+def draw(q: Tensor) -> Tensor:
+    """A seed and an offset for dropout from the device's generator, on the device."""
+    state = q.new_empty(2, dtype=torch.int64)
     if not q.is_cuda:  # It is refused in a moment.
-        return [0, 0]
+        return state
     with torch.cuda.device(q.device), _generator_lock:
         if torch.cuda.is_current_stream_capturing():
-            raise Error(
-                "every replay of this CUDA graph would drop the same weights; remedy: run "
-                "attention with dropout outside the graph, or give `seed` if that is what you want"
-            )
+            # Only PyTorch's own kernels can read where the generator stands at a replay.
+            return state.random_()
         generator = torch.cuda.default_generators[q.get_device()]
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset(offset + 4)
-    return [seed - 2**64 if seed >= 2**63 else seed, offset]
+    # A copy from the host may wait for the stream.
+    state.fill_(seed - 2**64 if seed >= 2**63 else seed)[1:].fill_(offset)
+    return state
 
 
-def _seeded(text: str, values: Values, state: list[int]) -> tuple[str, Values]:
-    text += f"{BETWEEN}seed:integer{BETWEEN}offset:integer"
-    return text, (values[0], values[1], values[2] + state)
+def _seeded(text: str, values: Values, state: Tensor) -> tuple[str, Values]:
+    return f"{text}{BETWEEN}dropout_state:tensor", ([*values[0], state], values[1], values[2])
 
 
 def _forward(
@@ -43,10 +42,10 @@ def _forward(
     """Writes the last of `heads`, and returns the statistics and any seed that it drew."""
     statistics = call.statistics(heads[0])
     if call.needs_seed:
-        state = _draw(heads[0])
+        state = draw(heads[0])
         text, values = _seeded(text, values, state)
         Job("forward", text, heads, scale, values, statistics).run()
-        return [*statistics, torch.tensor(state, device="cpu")]
+        return [*statistics, state]
     try:
         call.native.forward(heads, scale, values, statistics)
         return statistics
@@ -75,7 +74,7 @@ def _attend_fake(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None, text: str, *values: object
 ) -> list[Tensor]:
     call = call_for(text)
-    state = [torch.empty(2, dtype=torch.int64, device="cpu")] if call.needs_seed else []
+    state = [q.new_empty(2, dtype=torch.int64)] if call.needs_seed else []
     return [call.output(q, v), *call.statistics(q), *state]
 
 
@@ -123,13 +122,16 @@ def run_backward(
     tensors: list[Tensor],
     reals: list[float],
     integers: list[int],
+    d_lse: Tensor | None = None,
 ) -> list[Tensor]:
     gradients = _backward_fake(d_out, out, lse, state, q, k, v, scale, text, tensors)
     values = tensors, reals, integers
     if state is not None:
-        text, values = _seeded(text, values, state.tolist())
+        text, values = _seeded(text, values, state)
     heads = [q, k, v, out, d_out, *gradients[:3]]
-    Job("backward", text, heads, scale, values, [lse, *gradients[3:]]).run()
+    others = dict(zip(call_for(text).learnt, gradients[3:], strict=True))
+    rest = [lse, d_lse, others.get("sinks"), others.get("bias")]
+    Job("backward", text, heads, scale, values, rest).run()
     return gradients
 
 
@@ -144,12 +146,16 @@ def _backward_fake(
     scale: float | None,
     text: str,
     tensors: list[Tensor],
-    *numbers: object,
+    *rest: object,
 ) -> list[Tensor]:
     call = call_for(text)
-    named = zip(call.tensor_names, tensors, strict=False)
-    d_sinks = [one.new_zeros(one.shape) for name, one in named if name == "sinks"]
-    return [call.gradient(q), call.gradient(k), call.gradient(v), *d_sinks]
+    named = dict(zip(call.tensor_names, tensors, strict=False))
+    gradients = [call.gradient(q), call.gradient(k), call.gradient(v)]
+    if "sinks" in call.learnt:
+        gradients.append(named["sinks"].new_zeros(named["sinks"].shape))
+    if "bias" in call.learnt:
+        gradients.append(q.new_empty(named["bias"].shape))
+    return gradients
 
 
 # These give the output; the log-sum-exp and the highest logits, if the options ask for them; and
@@ -165,9 +171,10 @@ attend_into = define(
     _attend_into_fake,
     may_draw_numbers=True,
 )
-# It gives the gradients of Q, K, V and any sinks.
+# It gives the gradients of Q, K and V, and then of what the call has `learnt`.
 attend_backward = define(
-    f"attend_backward(Tensor d_out, Tensor out, Tensor lse, Tensor? state, {_CALL}) -> Tensor[]",
+    f"attend_backward(Tensor d_out, Tensor out, Tensor lse, Tensor? state, {_CALL}, "
+    "Tensor? d_lse=None) -> Tensor[]",
     run_backward,
     _backward_fake,
 )

@@ -5,6 +5,7 @@ which head dims, alignments or scales a kernel takes.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -31,7 +32,7 @@ class Job:
     heads: list[Tensor]
     scale: float | None
     values: Values
-    statistics: list[Tensor] | None = None
+    statistics: Sequence[Tensor | None] | None = None
     # What Q has been multiplied by.
     sign: int = 1
 
@@ -149,6 +150,13 @@ def _with_bias_as_an_input(job: Job) -> Job | None:
     compact = compact[(None,) * (4 - bias.dim())]
     names = zip(("batch", "head", "query", "key"), compact.shape, strict=True)
     index = "".join(f"[{name if size > 1 else 0}]" for name, size in names)
-    items[items.index("bias:tensor")] = f"inputs={bias.dtype} added_bias"
-    text = BETWEEN.join([*items, f"score=score + added_bias{index} as f32"])
-    return replace(job.with_tensor(bias, compact), text=text)
+    as_input = f"inputs={bias.dtype} added_bias"
+    if "bias" in call.learnt:
+        # An input has no gradient. Zeros that are added beside it have the one that it would.
+        job = job.with_tensor(bias, q.new_zeros(shape[-1]).expand(bias.shape))
+        job = replace(job, values=([*job.values[0], compact], *job.values[1:]))
+        items.append(as_input)
+    else:
+        job = job.with_tensor(bias, compact)
+        items[items.index("bias:tensor")] = as_input
+    return replace(job, text=BETWEEN.join([*items, f"score=score + added_bias{index} as f32"]))

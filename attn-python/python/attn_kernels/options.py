@@ -55,6 +55,8 @@ class Options(TypedDict, total=False):
     dropout: float | None
     seed: int | None
     offset: int | None
+    # int64 [seed, offset] on the device, in place of those two. A graph reads it at each replay.
+    dropout_state: Tensor | None
 
     # All i32. Packed sequences take both `cu_seqlens`. A paged cache takes `cu_seqlens_q`,
     # `kv_lens` and `block_table`. A padded batch takes `kv_lens`, and perhaps the last two.
@@ -86,5 +88,8 @@ class Options(TypedDict, total=False):
     otherwise: Sequence[Mapping[str, str]] | None
     # Start from the first of these modes that the GPU runs natively, without a warning.
     mode_by_gpu: bool | None
+    # False lets the backward pass sum dQ in any order, which is faster. The default is True, and
+    # `torch.use_deterministic_algorithms(True)` overrides False.
+    deterministic: bool | None
     # `attention_backward` will follow. Take its kernel, whose log-sum-exp is more exact.
     for_backward: bool | None

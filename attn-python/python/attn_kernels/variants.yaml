@@ -6,7 +6,7 @@ archs: [native]
 variants:
   prefill: { dtype: [f16, bf16], head_dim: [64, 128], mask: [none, causal] }
   masked: { dtype: bf16, head_dim: 128, bool_mask: true }
-  training: { dtype: bf16, head_dim: 128, mask: causal, backward: true }
+  training: { dtype: bf16, head_dim: 128, mask: causal, backward: true, deterministic: [true, false] }
   decode: { dtype: bf16, head_dim: 128, mask: causal, layout: paged, split_kv: true }
   sage:
     dtype: f16

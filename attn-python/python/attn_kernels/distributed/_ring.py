@@ -21,7 +21,16 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 # Options that mean the same for any block of scores, wherever in the sequence it lies.
-_EVERY_BLOCK = ("scale", "softcap", "quant", "accum", "family", "otherwise", "mode_by_gpu")
+_EVERY_BLOCK = (
+    "scale",
+    "softcap",
+    "quant",
+    "accum",
+    "family",
+    "otherwise",
+    "mode_by_gpu",
+    "deterministic",
+)
 # Options for the block of a rank's own keys: it holds the diagonal, and counts the sink once.
 _OWN_BLOCK = ("mask", "sinks", "softmax")
 _ALL = slice(None)
@@ -40,7 +49,7 @@ def ring_attention(
 
     It is differentiable in `q`, `k`, `v` and `sinks`, takes any number of heads, and needs memory
     in proportion to the shard. Of `attention`'s options it takes `axes`, `mask`, `scale`,
-    `softcap`, `sinks`, `softmax`, and those that choose a precision or a family.
+    `softcap`, `sinks`, `softmax`, `deterministic`, and those that choose a precision or a family.
     """
     stated = given(options)
     axes = stated.pop("axes", "bshd")

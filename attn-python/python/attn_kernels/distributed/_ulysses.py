@@ -47,8 +47,8 @@ def ulysses_attention(
 ) -> Tensor:
     """Attention over a sequence of which each rank of `group` has a shard, in that `order`.
 
-    It is differentiable in `q`, `k`, `v` and `sinks`. The group's size must divide the query
-    heads. `options` are those of `attention`, and describe the whole sequence and all heads.
+    It is differentiable in `q`, `k`, `v`, `bias` and `sinks`. The group's size must divide the
+    query heads. `options` are those of `attention`, for the whole sequence and all heads.
     """
     stated = given(options)
     axes = stated.pop("axes", "bshd")
@@ -113,8 +113,12 @@ def _for_rank(
             }
     if options.get("dropout"):
         # Each rank numbers its heads from 0, so one seed would drop the same weights on all.
-        seed = options["seed"] if "seed" in options else int(torch.randint(2**62, (), device="cpu"))
-        local["seed"] = (seed + peers.rank) % 2**64
+        if "seed" in options:
+            local["seed"] = (options["seed"] + peers.rank) % 2**64
+        elif "dropout_state" in options:
+            local["dropout_state"] = options["dropout_state"] + peers.rank
+        else:
+            local["dropout_state"] = torch.randint(2**62, (2,), device=peers.device) + peers.rank
     return cast(Options, local)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import InvalidArgument, attention
@@ -28,12 +29,12 @@ def flash_attn_func(
 
     Returns the output, or with `return_attn_probs` the output, the log-sum-exp and the weights.
     The weights are an empty tensor without dropout; with it, dropped ones are negated.
-    Gradients are always deterministic, which satisfies both values of `deterministic`.
+    Unless `deterministic` is set, or PyTorch's own switch for that, dQ is summed in any order.
     """
     options = score_options(softmax_scale, causal, window_size, softcap)
     if alibi_slopes is not None:
         options.update(alibi_options(alibi_slopes, q.shape[0], q.shape[-2]))
-    return _attend(q, k, v, dropout_p, return_attn_probs, options)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_varlen_func(
@@ -67,7 +68,7 @@ def flash_attn_varlen_func(
         options["cu_seqlens_kv"] = cu_seqlens_k
     else:
         options["kv_lens"], options["block_table"] = cu_seqlens_k.diff(), block_table
-    return _attend(q, k, v, dropout_p, return_attn_probs, options)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_qkvpacked_func(
@@ -208,8 +209,16 @@ def _unstack(name: str, stacked: Tensor, parts: int) -> tuple[Tensor, ...]:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, dropout_p: float, return_attn_probs: bool, options: Options
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    deterministic: bool,
+    return_attn_probs: bool,
+    options: Options,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    if not deterministic and torch.is_grad_enabled():
+        options["deterministic"] = False
     if dropout_p:
         options["dropout"] = dropout_p
     if not return_attn_probs:

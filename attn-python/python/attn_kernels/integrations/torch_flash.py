@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import attention as registry
 
 from .. import InvalidArgument, Unsupported, attention, attention_backward
-from .._operators import _draw
+from .._operators import draw
 from ..options import Options
 
 __all__ = ["register"]
@@ -126,18 +126,17 @@ def _forward(
     if num_splits:
         options["splits"] = num_splits
 
-    # The state stays on the host, so that the backward pass need not wait to read it.
-    seed, offset = _draw(query) if dropout_p else (0, 0)
-    state = torch.tensor([seed, offset], device="cpu").view(torch.uint64)
+    state = draw(query) if dropout_p else query.new_empty(2, dtype=torch.int64)
     if dropout_p:
-        options["dropout"], options["seed"], options["offset"] = dropout_p, seed, offset
+        options["dropout"], options["dropout_state"] = dropout_p, state
 
     if out is None and value.shape[-1] == query.shape[-1]:
         out = torch.empty_like(query)
     options["for_backward"] = is_training
     with torch.no_grad():
         out, lse = attention(query, key, value, return_lse=True, out=out, **options)
-    return out, lse, state, state.new_zeros(()), query.new_empty(0)
+    state = state.view(torch.uint64)
+    return out, lse, state, state.new_empty(()), query.new_empty(0)
 
 
 def _needs_gradients(*tensors: Tensor) -> bool:
@@ -167,17 +166,13 @@ def _backward(
     grad_logsumexp: Tensor | None = None,
     **shared: Any,
 ) -> _Gradients:
-    if grad_logsumexp is not None:
-        raise Unsupported(
-            "attn's flash operator takes no gradient for the log-sum-exp; detach it, or call "
-            "attn_kernels.attention with return_lse=True, which does"
-        )
     options = _options(cum_seq_q, cum_seq_k, max_q, max_k, is_causal, **shared)
     if dropout_p:
-        options["dropout"] = dropout_p
-        options["seed"], options["offset"] = rng_state.tolist()
+        options["dropout"], options["dropout_state"] = dropout_p, rng_state
     with torch.no_grad():
-        grads = attention_backward(grad_out, query, key, value, out, logsumexp, **options)
+        grads = attention_backward(
+            grad_out, query, key, value, out, logsumexp, d_lse=grad_logsumexp, **options
+        )
     return _laid_like(query, grads[0]), _laid_like(key, grads[1]), _laid_like(value, grads[2])
 
 

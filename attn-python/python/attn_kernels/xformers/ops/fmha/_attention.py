@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .... import InvalidArgument, Unsupported, attention
 from ....options import Options
-from ._bias_gradient import attention_with_bias_gradient
 from ._lengths import check_tokens
 from ._patterns import Pattern, pattern_of
 
@@ -51,8 +50,6 @@ def memory_efficient_attention(
 
     if pattern is not None and pattern.keys != "dense":
         out = _attend_blocks(q, k, v, pattern, attn_bias, options)
-    elif bias is not None and bias.requires_grad and torch.is_grad_enabled():
-        out = attention_with_bias_gradient(q, k, v, bias, options)
     else:
         out = attention(q, k, v, **options)
     return out if rank == 4 else out.view(*query.shape[:-1], out.shape[-1])
