@@ -32,6 +32,7 @@ variants:
     dropout: true
     max_logit: true
     backward: true
+    bias_grad: true
     archs: [sm_89]
   training: { dtype: f16, head_dim: [64, 128], mask: window, layout: varlen, backward: true, archs: [sm_89] }
   sage: { dtype: f16, head_dim: 128, quant: int8_fp8, accum: [fp32+fp16, fp32+fp32], archs: [sm_89] }

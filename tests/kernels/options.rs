@@ -33,6 +33,11 @@ fn with_every_option(problem: Problem) -> Problem {
 
 /// Forward and backward, for a problem that has every option.
 fn solve(server: &Server, problem: &Problem) -> Solution {
+    solve_with(server, problem, false)
+}
+
+/// A bias that `is_expanded` is its first head, with a stride of 0 over all the heads.
+fn solve_with(server: &Server, problem: &Problem, is_expanded: bool) -> Solution {
     let (kernel, stream) = (server.kernel::<Everything>(), &server.stream);
     let halves = |tensor: &Tensor| {
         server.upload(&tensor.values.iter().map(|&x| f16::from_f64(x)).collect::<Vec<_>>())
@@ -42,6 +47,10 @@ fn solve(server: &Server, problem: &Problem) -> Solution {
     let memory = tensors.map(halves);
     let [q, k, v, bias, d_out] =
         [0, 1, 2, 3, 4].map(|i| View::bshd(&memory[i], tensors[i].shape).unwrap());
+    let bias_shape @ [_, queries, own_heads, keys] = bias.shape();
+    let (expanded, strides) = ([1, queries, q.shape()[2], keys], [0, own_heads * keys, 0, 1]);
+    let bias =
+        if is_expanded { View::strided(&memory[3], expanded, strides).unwrap() } else { bias };
     let [slopes, sinks] =
         [&problem.slopes, &problem.sinks].map(|values| server.upload(values.as_ref().unwrap()));
     let Dropout { probability, seed, offset } = problem.dropout.unwrap();
@@ -57,8 +66,8 @@ fn solve(server: &Server, problem: &Problem) -> Solution {
         .dropout(probability, seed, offset)
     };
 
-    let [mut out, mut dq, mut dk, mut dv] =
-        [0, 0, 1, 2].map(|i| server.upload(&vec![f16::NAN; memory[i].len()]));
+    let [mut out, mut dq, mut dk, mut dv, mut d_bias] =
+        [0, 0, 1, 2, 3].map(|i| server.upload(&vec![f16::NAN; memory[i].len()]));
     let [mut lse, mut max_logit, mut d_sinks] =
         [out.len() / 64, sinks.len(), sinks.len()].map(|len| server.upload(&vec![f32::NAN; len]));
     call()
@@ -66,30 +75,37 @@ fn solve(server: &Server, problem: &Problem) -> Solution {
         .max_logit(&mut max_logit)
         .launch(stream, ViewMut::bshd(&mut out, q.shape()).unwrap())
         .unwrap();
-    let backward =
-        call().backward(View::bshd(&out, q.shape()).unwrap(), &lse, d_out).d_sinks(&mut d_sinks);
+    let backward = call()
+        .backward(View::bshd(&out, q.shape()).unwrap(), &lse, d_out)
+        .d_sinks(&mut d_sinks)
+        .d_bias(ViewMut::bshd(&mut d_bias, bias_shape).unwrap());
     let mut workspace = stream.alloc_zeros(backward.workspace_bytes().unwrap()).unwrap();
     let [to_q, to_k, to_v] = [(&mut dq, q), (&mut dk, k), (&mut dv, v)]
         .map(|(to, of)| ViewMut::bshd(to, of.shape()).unwrap());
     backward.workspace(&mut workspace).launch(stream, to_q, to_k, to_v).unwrap();
 
-    let ([out, dq, dk, dv], [lse, max_logit, d_sinks]) = (
-        [out, dq, dk, dv].map(|x| download(stream, &x)),
+    let ([out, dq, dk, dv, d_bias], [lse, max_logit, d_sinks]) = (
+        [out, dq, dk, dv, d_bias].map(|x| download(stream, &x)),
         [lse, max_logit, d_sinks].map(|x| download(stream, &x)),
     );
-    Solution { out, lse, max_logit, dq, dk, dv, d_sinks, ..Solution::default() }
+    Solution { out, lse, max_logit, dq, dk, dv, d_sinks, d_bias }
+}
+
+/// What the reference needs to know of that kernel.
+fn config() -> attn_spec::Config {
+    attn_spec::Config {
+        softcap: true,
+        max_logit: true,
+        softmax: attn::Softmax::Learnable,
+        bias_grad: true,
+        ..attn_spec::Config::new(attn::Dtype::F16, 64.into())
+    }
 }
 
 #[test]
 fn every_option_changes_the_output_and_the_gradients_as_it_does_the_reference() {
     serve("l4", |server| {
         let base = with_every_option(gaussian::<f16>([1, 40, 50, 2, 1, 64], Mask::None, 1));
-        let config = attn_spec::Config {
-            softcap: true,
-            max_logit: true,
-            softmax: attn::Softmax::Learnable,
-            ..attn_spec::Config::new(attn::Dtype::F16, 64.into())
-        };
         let changes: [fn(&mut Problem); 11] = [
             |_| {},
             |problem| problem.window[0] = Some(19),
@@ -107,7 +123,7 @@ fn every_option_changes_the_output_and_the_gradients_as_it_does_the_reference() 
             let mut problem = base.clone();
             change(&mut problem);
             let got = solve(&server, &problem);
-            problem.check(&config, &got).unwrap();
+            problem.check(&config(), &got).unwrap();
             got
         });
         assert!(
@@ -115,6 +131,19 @@ fn every_option_changes_the_output_and_the_gradients_as_it_does_the_reference() 
                 .iter()
                 .all(|other| other.out != solutions[0].out && other.dk != solutions[0].dk)
         );
+    });
+}
+
+#[test]
+fn an_expanded_bias_gets_a_gradient_for_each_copy_or_their_sum() {
+    serve("l4", |server| {
+        let mut problem = with_every_option(gaussian::<f16>([1, 9, 11, 2, 1, 64], Mask::None, 4));
+        let one = problem.bias.take().unwrap();
+        for heads in [1, 2] {
+            let copy = |[b, query, _, key]: [usize; 4]| one.row(b, query, 0)[key];
+            problem.bias = Some(Tensor::from_fn([1, 9, heads, 11], copy));
+            problem.check(&config(), &solve_with(&server, &problem, true)).unwrap();
+        }
     });
 }
 

@@ -68,7 +68,8 @@ impl<'a, K, Q: Element, Kv: Element> Backward<'a, K, Q, Kv> {
         Self::new(self.pass.workspace(workspace))
     }
 
-    /// The size of the workspace that this call needs: about 8 bytes for each head of each query.
+    /// The size of the workspace that this call needs: about 12 bytes for each head of each query, the lists of a
+    /// sparse mask, and any f32 sums of gradients.
     ///
     /// # Errors
     ///

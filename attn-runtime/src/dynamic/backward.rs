@@ -66,8 +66,7 @@ impl<'a> Backward<'a> {
         self
     }
 
-    /// The size of the workspace that this call needs: about 12 bytes for each head of each query, and the
-    /// lists of a sparse mask.
+    /// As the [typed pass's](crate::Backward::workspace_bytes).
     ///
     /// # Errors
     ///
