@@ -78,7 +78,7 @@ def baseline_for(result: Json, backend: str) -> Baseline | None:
         return None
     dtype = result["dtype"] if result["dtype"] in DTYPES else "bf16"
     shape = tuple(result[key] for key in ("batch", "length", "heads", "head_dim"))
-    kv_heads = result.get("kv_heads", result["heads"])
+    kv_heads = result.get("kv_heads") or result["heads"]
     return Baseline(backend, dtype, shape, causal, backward, bias_heads, kv_heads)
 
 
