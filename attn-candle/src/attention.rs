@@ -43,7 +43,7 @@ pub(crate) struct Attention {
 }
 
 /// What the forward pass writes beside the output.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Statistics {
     None,
     Lse,
@@ -53,7 +53,7 @@ pub(crate) enum Statistics {
 /// The results of the forward pass.
 pub(crate) struct Forward {
     pub(crate) out: Output,
-    pub(crate) statistics: Vec<Tensor>,
+    pub(crate) statistics: Vec<Output>,
 }
 
 impl Attention {
@@ -87,27 +87,43 @@ impl Attention {
         let statistics = [Role::Lse, Role::MaxLogit].into_iter().take(statistics as usize);
         let outputs = request.forward_outputs(dtype, statistics).map_err(wrap)?;
         let mut outputs = launch(&engine, inputs, request, &outputs)?;
-        let statistics = outputs.drain(1..).map(Output::into_tensor).collect();
-        Ok(Forward { out: outputs.remove(0), statistics })
+        Ok(Forward { out: outputs.remove(0), statistics: outputs })
     }
 
-    /// The gradients of Q, K and V, and then of the sinks if there are any.
+    /// The inputs that [`Self::backward`] gives gradients for.
+    pub(crate) fn differentiable(&self) -> Vec<Tensor> {
+        let sinks = &self.arrays[Role::Sinks];
+        self.qkv.iter().chain(sinks).chain(self.learned_bias()).cloned().collect()
+    }
+
+    /// The gradient of a bias costs a launch of its own, so only one that is tracked gets it.
+    fn learned_bias(&self) -> Option<&Tensor> {
+        self.bias.as_ref().filter(|bias| bias.track_op())
+    }
+
+    /// The gradients of [`Self::differentiable`].
     pub(crate) fn backward(
         &self,
-        out: &Tensor,
-        lse: &Tensor,
+        [out, lse]: &[Tensor; 2],
         d_out: &Tensor,
+        d_lse: Option<&Tensor>,
     ) -> Result<Vec<Tensor>> {
-        let (bias, d_out) = (self.bias_by_token()?, d_out.contiguous()?);
+        let (d_out, d_lse) = (d_out.contiguous()?, d_lse.map(Tensor::contiguous).transpose()?);
+        let bias = self.bias_by_token()?;
         let (mut inputs, mut request) = self.request(bias.as_ref())?;
         request.out = inputs.operand("the output", out)?;
         request.arrays[Role::Lse] = Some(inputs.array(Role::Lse, lse)?);
         let mut request = request.backward(inputs.operand("d_out", &d_out)?);
+        if let Some(d_lse) = &d_lse {
+            request.arrays[Role::DLse] = Some(inputs.array(Role::DLse, d_lse)?);
+        }
         let engine = self.engine(&mut inputs, &mut request)?;
-        let outputs = request.backward_outputs().map_err(wrap)?;
+        let mut outputs = request.backward_outputs().map_err(wrap)?;
+        if self.learned_bias().is_some() {
+            outputs.extend(request.d_bias_output().map_err(wrap)?);
+        }
         let gradients = launch(&engine, inputs, request, &outputs)?;
-        let of = self.qkv.iter().chain(&self.arrays[Role::Sinks]);
-        (gradients.into_iter().zip(of))
+        (gradients.into_iter().zip(self.differentiable()))
             .map(|(gradient, of)| gradient.into_tensor().reshape(of.shape()))
             .collect()
     }
@@ -132,9 +148,8 @@ impl Attention {
     /// such as a mask that compares variables.
     pub(crate) fn tracked_constant(&self) -> Option<(&'static str, &Tensor)> {
         let arrays = self.arrays.iter().filter(|(role, _)| *role != Role::Sinks);
-        let bias = self.bias.iter().map(|bias| ("the bias", bias));
         let k_rope = self.k_rope.iter().map(|k_rope| ("k_rope", k_rope));
-        bias.chain(k_rope)
+        k_rope
             .chain(arrays.map(|(role, tensor)| (role.name(), tensor)))
             .chain(self.inputs.iter().map(|(name, tensor)| (*name, tensor)))
             .find(|(_, tensor)| tensor.track_op() && !tensor.dtype().is_int())

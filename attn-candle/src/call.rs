@@ -81,13 +81,15 @@ impl<K, State> Call<K, State> {
         Softcap: fn softcap(cap: f32) => Next |call| call.options.softcap = Some(cap);
         /// They get no gradient.
         Alibi: fn alibi(slopes: &Tensor) => Next |call| call.give(Role::Slopes, slopes);
-        /// It is `[batch, heads, queries, keys]`, and gets no gradient.
+        /// It is `[batch, heads, queries, keys]`. With `bias_grad: true` it takes part in autograd.
         Bias: fn bias(bias: &Tensor) => Next |call| call.bias = Some(bias.clone());
         /// They take part in autograd.
         Sinks: fn sinks(sinks: &Tensor) => Next |call| call.give(Role::Sinks, sinks);
         Dropout: fn dropout(probability: f32, seed: u64, offset: u64) => Next |call| {
             call.options.dropout = Some(Dropout { probability, seed, offset })
         };
+        /// It is `i64` of `[2]`. Autograd keeps a copy, so it may be advanced before the backward pass.
+        DropoutState: fn dropout_state(state: &Tensor) |call| call.give(Role::DropoutState, state);
         QScale: fn q_scale(scale: &Tensor) => Next |call| call.give(Role::QScale, scale);
         KvScales: fn kv_scales(k: &Tensor, v: &Tensor) => Next |call| {
             call.give(Role::KScale, k);
@@ -105,6 +107,9 @@ impl<K, State> Call<K, State> {
         Accum: fn accum(accum: Accum) => Next |call| call.options.choose(Key::Accum, Value::Accum(accum));
         OutScale: fn out_scale(scale: &Tensor) |call| call.give(Role::OutScale, scale);
         Splits: fn splits(splits: Splits) |call| call.options.splits = Some(splits);
+        Deterministic: fn deterministic(deterministic: bool) |call| {
+            call.options.choose(Key::Deterministic, Value::Flag(deterministic))
+        };
     }
 
     /// For a variant with `inputs`: the arrays that its functions read. The annotation on `Documents`
@@ -172,8 +177,8 @@ impl<K, State: Complete> Call<K, State> {
         self.attention.sort_tiles()
     }
 
-    /// Also gives the log-sum-exp, as `f32` of `[batch, heads, queries]` or `[heads, tokens]`. No
-    /// gradient flows through that.
+    /// Also gives the log-sum-exp, as `f32` of `[batch, heads, queries]` or `[heads, tokens]`.
+    /// Gradients flow through that too.
     ///
     /// # Errors
     ///
@@ -183,7 +188,7 @@ impl<K, State: Complete> Call<K, State> {
         Ok((out, statistics[0].clone()))
     }
 
-    /// Gives the output, the log-sum-exp, and each head's highest visible score.
+    /// Gives the output, the log-sum-exp, and each head's highest visible score. The last is outside autograd.
     ///
     /// # Errors
     ///

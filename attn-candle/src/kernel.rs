@@ -4,13 +4,12 @@ use std::fmt::{self, Debug};
 
 use attn::Signature;
 use attn_runtime::engine::Engine;
-use attn_runtime::request::{MergeRequest, Role};
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{Device, Result, Tensor};
 
 use crate::attention::{Attention, Kernels};
 use crate::error::wrap;
-use crate::memory::{Inputs, Output, cuda_device};
-use crate::{Call, autograd};
+use crate::memory::cuda_device;
+use crate::{Call, merge};
 
 /// The kernels of the annotated type `K`, loaded on one GPU. Clones share the loaded code.
 ///
@@ -43,7 +42,7 @@ impl<K: Signature> Kernel<K> {
     }
 
     /// Merges two results of [`Call::run_with_lse`] over disjoint keys into the result over all those
-    /// keys. It has no gradient.
+    /// keys. If the variant has `backward: true`, gradients flow through both results to both parts.
     ///
     /// # Errors
     ///
@@ -53,30 +52,8 @@ impl<K: Signature> Kernel<K> {
         first: (&Tensor, &Tensor),
         second: (&Tensor, &Tensor),
     ) -> Result<(Tensor, Tensor)> {
-        let mut inputs = Inputs::on(cuda_device("the first part", first.0.device())?);
-        let parts = [
-            (inputs.operand("the first part", first.0)?, inputs.array(Role::Lse, first.1)?),
-            (inputs.operand("the second part", second.0)?, inputs.array(Role::Lse, second.1)?),
-        ];
-        let out = Output::new(inputs.device, first.0.dims(), first.0.dtype(), true)?;
-        let lse = Output::new(inputs.device, &lse_dims(first.0), DType::F32, true)?;
-        let request = MergeRequest { parts, out: out.operand()?, lse: Some(lse.array()) };
-        // SAFETY: the parts were checked against their storage, which is on this device and locked, and
-        // the outputs were made to measure. cudarc frees all of them in the order of the stream.
-        unsafe { Engine::of(&self.0).merge(&inputs.stream, &request) }.map_err(wrap)?;
-        drop(inputs);
-        Ok((
-            autograd::without_gradient("attn's merge", out, [first.0, second.0])?,
-            lse.into_tensor(),
-        ))
+        merge::run(Engine::of(&self.0), [first.0, first.1, second.0, second.1].map(Tensor::clone))
     }
-}
-
-/// `[batch, heads, queries]` or `[heads, tokens]`, for an output that has 4 or 3 dims.
-fn lse_dims(out: &Tensor) -> Vec<usize> {
-    let mut dims = out.dims()[..out.rank() - 1].to_vec();
-    dims.swap(out.rank() - 3, out.rank() - 2);
-    dims
 }
 
 impl<K> Clone for Kernel<K> {

@@ -36,9 +36,11 @@ mod defaults;
 mod error;
 #[cfg(feature = "default-variants")]
 mod flash;
+mod graph;
 mod kernel;
 mod lengths;
 mod memory;
+mod merge;
 #[cfg(feature = "default-variants")]
 mod mm_prefix;
 mod sorted;

@@ -95,6 +95,7 @@ pub(crate) fn check_all(problem: &Problem, mut got: Solution) {
     if !got.d_sinks.is_empty() {
         config.softmax = attn::Softmax::Learnable;
     }
+    config.bias_grad = !got.d_bias.is_empty();
     if got.lse.is_empty() {
         got.lse = problem.solve().lse;
     }
@@ -110,14 +111,14 @@ pub(crate) fn variable(tensor: Tensor) -> Tensor {
     Var::from_tensor(&tensor).unwrap().into_inner()
 }
 
-/// Checks `out`, and the gradients of its product with `d_out` for Q, K, V and any sinks.
+/// Checks `out`, and the gradients of its product with `d_out` for Q, K, V, and then any sinks and any bias of one head.
 #[track_caller]
 pub(crate) fn check_gradients(problem: &Problem, out: &Tensor, inputs: &[Tensor]) {
     let d_out = draw(problem.q.shape, 7);
     let gradients = (out * tensor(problem, &d_out, 0, out.device())).unwrap().backward().unwrap();
-    let [dq, dk, dv, d_sinks] =
-        [0, 1, 2, 3].map(|i| inputs.get(i).map_or(vec![], |x| download(gradients.get(x).unwrap())));
-    let got = Solution { out: download(out), dq, dk, dv, d_sinks, ..Solution::default() };
+    let [dq, dk, dv, d_sinks, d_bias] = [0, 1, 2, 3, 4]
+        .map(|i| inputs.get(i).map_or(vec![], |x| download(gradients.get(x).unwrap())));
+    let got = Solution { out: download(out), dq, dk, dv, d_sinks, d_bias, ..Solution::default() };
     check_all(&Problem { d_out: Some(d_out), ..problem.clone() }, got);
 }
 

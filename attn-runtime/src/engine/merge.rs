@@ -36,7 +36,22 @@ impl Engine {
         launcher.enqueue(Entry::Merge, self.grid_for(request), [argument(&params); 2])
     }
 
-    /// Enqueues the backward pass of a merge on any stream. It leaves the stream's context current.
+    /// Enqueues the backward pass of a merge on `stream`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::launch`].
+    pub unsafe fn merge_backward(
+        &self,
+        stream: &CudaStream,
+        request: &MergeBackwardRequest,
+    ) -> Result<()> {
+        let _restore = RestoreContext::after_using(stream.context());
+        // SAFETY: passed on to the caller.
+        unsafe { self.merge_backward_on(Stream::Cudarc(stream), request) }
+    }
+
+    /// [`Self::merge_backward`] on any stream. It leaves the stream's context current.
     ///
     /// # Safety
     ///
