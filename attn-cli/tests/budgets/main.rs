@@ -223,6 +223,14 @@ fn written_as_functions_causal_and_softcap_cost_whole_tiles_at_most_a_tenth_more
 }
 
 #[test]
+fn the_gradient_of_a_bias_spills_nothing_with_three_blocks_on_an_sm() {
+    let keys = "dtype: f16, head_dim: 80, layout: padded, mask: causal, dropout: true, bias: true, \
+                backward: true, bias_grad: true";
+    let [(kernel, ..)] = &loops(&[keys], "8.9", &[Entry::DBias])[..] else { panic!("one loop") };
+    assert_eq!(kernel.d_bias_tile.unwrap().resident_blocks, 3);
+}
+
+#[test]
 fn no_option_makes_a_main_loop_spill() {
     let light = "mask: window, softcap: true, max_logit: true, softmax: learnable";
     let variants = [

@@ -2,6 +2,7 @@
 
 #![cfg(unix)]
 
+mod bias_gradient;
 mod build;
 mod bundle;
 mod doctor;

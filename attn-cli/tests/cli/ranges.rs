@@ -2,6 +2,7 @@
 
 use safetensors::Dtype::{self, BF16, F8_E4M3, F16, F32, U8};
 
+use crate::bias_gradient::{PACKED, PACKED_F32};
 use crate::support::Finish;
 use crate::tensors::{Input, gaussians, of_variant, relative_error, values};
 
@@ -40,16 +41,45 @@ fn a_bias_on_all_of_a_rows_keys_changes_no_gradient() {
         .with_starts("cu_seqlens_kv", &[0, 24, 170]);
     let with_bias = |bias: f64| {
         let value = |i: usize| if is_biased(i / keys) { bias } else { 0.0 };
-        (input.clone().with("bias", BF16, &[1, 1, queries, keys], value))
-            .run("dtype: bf16, head_dim: 64, layout: varlen, bias: true, backward: true", "l4")
+        (input.clone().with("bias", BF16, &[1, 1, queries, keys], value)).run(PACKED, "l4")
     };
     let plain = with_bias(0.0);
     for bias in [-1e5, -1e7, -1e9, -1e38, 1e20] {
         let got = with_bias(bias);
-        for name in ["out", "dq", "dk", "dv"] {
+        for name in ["out", "dq", "dk", "dv", "d_bias"] {
             let error = relative_error(&got(name), &plain(name));
             // Each run rounds its weights and results to bf16 in its own way.
             assert!(error < 1.0 / 256.0, "{name} under {bias:e}: {error}");
+        }
+    }
+}
+
+#[test]
+fn f32_gradients_keep_their_precision_under_a_large_log_sum_exp() {
+    // Q and K are multiples of 1/4 and the scale is 1/8, so a score plus any of these biases is exact. The
+    // bias then cancels in the softmax, and only the rounding of the log-sum-exp could show it.
+    let (queries, keys) = (70, 45);
+    let quarters = |seed| {
+        let mut draw = gaussians(seed);
+        move |i| (4.0 * draw(i)).round() / 4.0
+    };
+    let input = Input::default()
+        .with("q", F32, &[queries, 2, DIM], quarters(1))
+        .with("k", F32, &[keys, 1, DIM], quarters(2))
+        .with("v", F32, &[keys, 1, DIM], gaussians(3))
+        .with("d_out", F32, &[queries, 2, DIM], gaussians(4))
+        .with_starts("cu_seqlens_q", &[0, 70])
+        .with_starts("cu_seqlens_kv", &[0, 45]);
+    let with_bias = |bias: f64| {
+        let value = |i: usize| if i / keys % 3 == 1 { 0.0 } else { bias };
+        input.clone().with("bias", F32, &[1, 1, queries, keys], value).run(PACKED_F32, "t4")
+    };
+    let plain = with_bias(0.0);
+    for bias in [8.0, 100.0, -2000.0, 65_536.0] {
+        let got = with_bias(bias);
+        for name in ["dq", "dk", "dv", "d_bias"] {
+            let error = relative_error(&got(name), &plain(name));
+            assert!(error < 2f64.powi(-20), "{name} under {bias}: {error:e}");
         }
     }
 }
@@ -64,8 +94,7 @@ fn a_sequence_that_is_longer_than_the_bias_gets_nan_and_harms_no_other() {
         .with("d_out", BF16, &[10, 1, DIM], |_| 0.0)
         .with_starts("cu_seqlens_q", &[0, 4, 5, 10])
         .with_starts("cu_seqlens_kv", &[0, 4, 9, 11]);
-    let scratch =
-        of_variant("dtype: bf16, head_dim: 64, layout: varlen, bias: true, backward: true");
+    let scratch = of_variant(PACKED);
     for (queries, keys, nan_rows) in [(4, 4, 4..10), (1, 4, 4..5), (1, 5, 0..0)] {
         let input = input.clone().with("bias", BF16, &[1, 1, queries, keys], |_| 0.0);
         let done = input.command(&scratch, "l4").exits(0);

@@ -4,14 +4,21 @@ use super::{SharedMemory, Source, Tiles, portable};
 use crate::tile::require;
 use crate::{Config, Entry, Family, Kernel, Tile, TileShape};
 
+/// The widest head dim that tensor cores take whole. Wider ones go in slices of 64.
+const ONE_SLICE: u32 = 96;
+
 pub(super) struct BiasGradient;
 
 /// The one shape that a kernel with `config` has.
 fn shape_of(config: &Config) -> TileShape {
-    match config.family {
-        Family::Portable => portable::SHAPE,
-        _ => TileShape { q_stages: 2, kv_stages: 2, ..TileShape::new(64, 64, 4) },
+    if config.family == Family::Portable {
+        return portable::SHAPE;
     }
+    // A block has only one slice in flight, so a third block helps to hide its latency, where registers allow.
+    let is_light = config.head_dim.qk.max(config.head_dim.v) <= ONE_SLICE
+        && !(config.alibi || config.softcap || config.score || config.is_sparse());
+    let resident_blocks = if is_light { 3 } else { 2 };
+    TileShape { q_stages: 2, kv_stages: 2, resident_blocks, ..TileShape::new(64, 64, 4) }
 }
 
 impl Tiles for BiasGradient {
@@ -21,7 +28,7 @@ impl Tiles for BiasGradient {
 
     fn tile(&self, config: &Config, _: Entry, shape: TileShape) -> Tile {
         let slice = match config.head_dim.qk.max(config.head_dim.v) {
-            widest @ ..=96 => widest.next_multiple_of(32),
+            widest @ ..=ONE_SLICE => widest.next_multiple_of(32),
             _ => 64,
         };
         let of_products = match config.family {

@@ -42,7 +42,9 @@ ATTN_DEVICE bool dropout_keeps(const Dropout& dropout, u32 stream, u32 token, u3
   const Chunk counter{key / 16 * 4 + key % 8 / 2, token / 16 * 8 + token % 8, stream,
                       dropout.offset};
   const Chunk draw = philox(counter, dropout.key0, dropout.key1);
-  const u32 word = draw.word[token / 8 % 2 * 2 + key / 8 % 2];
+  // An index that varies would put the draw in local memory.
+  const auto of_key = [&](int first) { return key & 8 ? draw.word[first + 1] : draw.word[first]; };
+  const u32 word = token & 8 ? of_key(2) : of_key(0);
   // The bits below the high half cannot tip the comparison.
   return (key % 2 == 0 ? word << 16 : word) >= dropout.threshold;
 }
