@@ -66,11 +66,7 @@ impl Compiled {
     /// Passes on what ptxas says when it gives up on overlapping wgmma, or ignores `setmaxnreg`. The
     /// kernel is then slower than designed.
     fn report_slowdowns(&self, kernel: &Kernel, observe: impl Fn(Event)) {
-        for line in self
-            .log
-            .lines()
-            .filter(|line| ["C7508", "C7510", "C7517"].iter().any(|code| line.contains(code)))
-        {
+        for line in self.log.lines().filter(|line| line.contains("(C75")) {
             observe(Event::Warning(format!("{}: {line}", kernel.name())));
         }
     }
