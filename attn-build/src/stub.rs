@@ -36,7 +36,7 @@ pub(crate) fn context(kernel: &Kernel) -> Context {
     let shape =
         |entry: Entry| Some(json!({ "name": entry.tile_name(), "tile": kernel.tile_of(entry)? }));
     let entry_point = |(entry, source): &(Entry, Source)| {
-        let named = || source.parameters.iter().zip(["p", "extra"]);
+        let named = || source.parameters.iter().zip(["p", "extra", "maps"]);
         let declared =
             named().map(|(ty, name)| format!("const __grid_constant__ attn::{ty} {name}"));
         let passed: Vec<&str> = named().map(|(_, name)| name).collect();

@@ -62,11 +62,11 @@ impl<'a> Launcher<'a> {
     }
 
     /// `arguments` point at the structs that `entry` takes. The driver reads as many as it declares.
-    pub(crate) fn enqueue(
+    pub(crate) fn enqueue<const N: usize>(
         &self,
         entry: Entry,
         [x, y, z]: [u32; 3],
-        mut arguments: [*mut c_void; 2],
+        mut arguments: [*mut c_void; N],
     ) -> Result<()> {
         if [x, y, z].contains(&0) {
             return Ok(());
@@ -105,22 +105,23 @@ impl Steps for Launcher<'_> {
         params: &Params,
         extra: Extra,
     ) -> Result<()> {
-        let extra = match extra {
-            Extra::None => ptr::null_mut(),
-            Extra::Maps(maps) => argument(maps),
-            Extra::Plan(plan) => argument(plan),
-            Extra::Sort(sort) => argument(sort),
-            Extra::Quantise(to) => argument(to),
-            Extra::Backward(gradients) => argument(gradients),
+        let [extra, maps] = match extra {
+            Extra::None => [ptr::null_mut(); 2],
+            Extra::Maps(maps) => [argument(maps); 2],
+            Extra::Plan(plan) => [argument(plan); 2],
+            Extra::Sort(sort) => [argument(sort); 2],
+            Extra::Quantise(to) => [argument(to); 2],
+            Extra::Backward(gradients) => [argument(gradients); 2],
+            Extra::BackwardAndMaps(gradients, maps) => [argument(gradients), argument(maps)],
         };
-        self.enqueue(entry, grid, [argument(params), extra])
+        self.enqueue(entry, grid, [argument(params), extra, maps])
     }
 
     fn fill(&mut self, address: u64, value: f32, count: usize) -> Result<()> {
         // SAFETY: the caller of `new` vouches for the memory.
         unsafe { sys::cuMemsetD32Async(address, value.to_bits(), count, self.stream.handle()) }
             .result()
-            .map_err(|status| Error::driver("filling max_logit", status))
+            .map_err(|status| Error::driver("filling a buffer", status))
     }
 
     fn encode(&mut self, layout: &MapLayout) -> Result<TensorMap> {

@@ -62,11 +62,17 @@ pub enum Entry {
     DBias,
     /// The gradients of the two parts of a merge.
     MergeBackward,
+    /// The gradient of Q again, where a log-sum-exp was too coarse for it.
+    RefineQ,
+    /// Rounds the gradient of Q, where that was summed by atomics.
+    RoundDQ,
+    /// Adds the gradients of K and V of the blocks that share a GQA group.
+    SumDKv,
 }
 
 impl Entry {
     /// Every entry point, in the order of its number, with what it adds to the kernel's name.
-    pub const ALL: [(Self, &str); 23] = [
+    pub const ALL: [(Self, &str); 26] = [
         (Self::Forward, ""),
         (Self::Decode, "_decode"),
         (Self::Combine, "_combine"),
@@ -90,6 +96,9 @@ impl Entry {
         (Self::PadGradients, "_pad_gradients"),
         (Self::DBias, "_dbias"),
         (Self::MergeBackward, "_merge_backward"),
+        (Self::RefineQ, "_refine_q"),
+        (Self::RoundDQ, "_round_dq"),
+        (Self::SumDKv, "_sum_dkv"),
     ];
 
     /// Its symbol in the kernel called `name`.
@@ -106,7 +115,13 @@ impl Entry {
     pub(crate) fn has_tile(self) -> bool {
         matches!(
             self,
-            Self::Forward | Self::Decode | Self::DQ | Self::DKv | Self::Refine | Self::DBias
+            Self::Forward
+                | Self::Decode
+                | Self::DQ
+                | Self::DKv
+                | Self::RefineQ
+                | Self::Refine
+                | Self::DBias
         )
     }
 }

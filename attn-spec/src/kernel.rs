@@ -38,10 +38,12 @@ pub struct Kernel {
     pub tile: Tile,
     /// The tile for a sequence with only a few rows, as in decoding, if it has one.
     pub decode_tile: Option<Tile>,
-    /// The tile for the gradient of Q.
+    /// The tile for the gradient of Q, if that has a launch of its own.
     pub d_q_tile: Option<Tile>,
     /// The tile for the gradients of K and V.
     pub d_kv_tile: Option<Tile>,
+    /// The tile for those gradients again, where a log-sum-exp was too coarse for them.
+    pub refine_tile: Option<Tile>,
     /// The tile for the gradient of the bias.
     pub d_bias_tile: Option<Tile>,
     /// The number of the [`Interface`] that it was compiled for.
@@ -58,6 +60,7 @@ impl Kernel {
         let room = SharedMemory::of(arch);
         let [tile, decode_tile, d_q_tile, d_kv_tile] =
             TILED.map(|(entry, _)| config.tiles_of(entry).default_tile(&config, entry, room));
+        let refine_tile = config.tiles_of(Refine).default_tile(&config, Refine, room);
         let d_bias_tile = config.tiles_of(DBias).default_tile(&config, DBias, room);
         let entries = Entry::ALL.into_iter().map(|(entry, _)| entry).filter(|entry| match entry {
             Forward | Merge => true,
@@ -70,8 +73,10 @@ impl Kernel {
             PadGradients => config.layout == Layout::Padded && config.backward,
             Append | Copy => config.layout == Layout::Paged,
             Survey | Summarise | QuantiseKv | QuantiseQ => config.quant != Quant::None,
-            Prepare | DQ | DKv | MergeBackward => config.backward,
-            Refine => config.backward && config.family != Family::Portable,
+            Prepare | DKv | MergeBackward => config.backward,
+            DQ => d_q_tile.is_some(),
+            RoundDQ => config.backward && d_q_tile.is_none(),
+            RefineQ | Refine | SumDKv => refine_tile.is_some(),
             DSinks => config.backward && config.softmax == Softmax::Learnable,
         });
         Self {
@@ -81,6 +86,7 @@ impl Kernel {
             decode_tile,
             d_q_tile,
             d_kv_tile,
+            refine_tile,
             d_bias_tile,
             interface: Interface::CURRENT,
             entries: entries.collect(),
@@ -140,7 +146,7 @@ impl Kernel {
             Entry::DQ => self.d_q_tile.as_ref(),
             Entry::DKv => self.d_kv_tile.as_ref(),
             Entry::DBias => self.d_bias_tile.as_ref(),
-            Entry::Refine if self.entries.contains(entry) => self.d_kv_tile.as_ref(),
+            Entry::RefineQ | Entry::Refine => self.refine_tile.as_ref(),
             _ => None,
         }
     }

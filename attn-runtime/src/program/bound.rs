@@ -34,6 +34,7 @@ impl Program<'_> {
             self.place_terms(&mut backward);
             self.place_most_lists(Entry::DQ, &mut backward);
             self.place_most_lists(Entry::DKv, &mut backward);
+            self.place_most_key_parts(&mut backward);
         }
         forward.needed().max(backward.needed())
     }

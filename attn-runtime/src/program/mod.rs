@@ -7,6 +7,7 @@ mod backward;
 mod bias_gradient;
 mod bound;
 mod forward;
+mod head_splits;
 mod maps;
 mod params;
 mod passes;
@@ -31,7 +32,7 @@ pub(crate) use maps::MapLayout;
 use tiling::Tiling;
 use workspace::Arena;
 
-/// The second parameter of an entry point.
+/// The further parameters of an entry point.
 pub(crate) enum Extra<'a> {
     None,
     Maps(&'a TensorMaps),
@@ -39,6 +40,7 @@ pub(crate) enum Extra<'a> {
     Sort(&'a SortParams),
     Quantise(&'a QuantiseParams),
     Backward(&'a BackwardParams),
+    BackwardAndMaps(&'a BackwardParams, &'a TensorMaps),
 }
 
 /// What a program needs of the driver.
@@ -66,11 +68,9 @@ impl Program<'_> {
         let (request, sizes) = (self.request, &self.sizes);
         let (mut blocks, mut splits, mut parts) = (0, 1, 0);
         if request.gradients.is_some() {
-            blocks = self
-                .backward_tilings()
-                .iter()
-                .map(Tiling::blocks)
-                .fold(self.d_bias_blocks(), u64::max);
+            let tilings = [self.backward_tilings(), self.refining_tilings()];
+            blocks =
+                tilings.iter().flatten().map(Tiling::blocks).fold(self.d_bias_blocks(), u64::max);
         } else {
             let passes = self.passes();
             for pass in passes.iter() {
@@ -126,16 +126,15 @@ impl Program<'_> {
         self.workspace_for(true)
     }
 
-    /// The workspace without which the call cannot run. Automatic splits need none.
+    /// The workspace without which the call cannot run. Automatic splits, of the keys or of the heads, need none.
     pub(crate) fn least_workspace_bytes(&self) -> u64 {
-        self.workspace_for(self.splits() != Some(Splits::Auto))
+        self.workspace_for(self.request.gradients.is_none() && self.splits() != Some(Splits::Auto))
     }
 
     fn workspace_for(&self, with_splits: bool) -> u64 {
         let mut arena = Arena::at(0);
         if self.request.gradients.is_some() {
-            self.place_terms(&mut arena);
-            self.place_lists(self.backward_sortings(), &mut arena);
+            self.place_backward(&mut arena, with_splits);
         } else {
             self.place_forward(&mut arena, with_splits);
         }

@@ -1,6 +1,6 @@
 //! The kernel families, each declared in one module: what it offers, its rules, its tiles and its launch.
 //!
-//! The backward pass and the small kernels around attention are the same for every family that offers them.
+//! The small kernels around attention are the same for every family.
 
 mod backward;
 mod bias_gradient;
@@ -9,7 +9,6 @@ mod helpers;
 mod launch;
 mod mma;
 mod portable;
-mod portable_backward;
 pub mod records;
 mod resources;
 mod source;
@@ -107,11 +106,10 @@ impl Config {
     /// What decides the tile of `entry`.
     pub(crate) fn tiles_of(&self, entry: Entry) -> &'static dyn Tiles {
         match entry {
-            Entry::DQ | Entry::DKv if self.family == Family::Portable => {
-                &portable_backward::PortableBackward
+            Entry::DQ | Entry::DKv | Entry::RefineQ | Entry::Refine => {
+                backward::tiles_of(self, entry)
             }
             Entry::DBias => &bias_gradient::BiasGradient,
-            Entry::DQ | Entry::DKv | Entry::Refine => &backward::Backward,
             _ => self.design(),
         }
     }
@@ -151,14 +149,14 @@ impl Kernel {
             Entry::Order => helpers::sort(&self.config, "order"),
             Entry::Pad => helpers::pad(&["Params"], "forward"),
             Entry::PadGradients => helpers::pad(&["Params", "BackwardParams"], "backward"),
-            Entry::Prepare => backward::prepare(),
-            Entry::DQ | Entry::DKv if self.config.family == Family::Portable => {
-                portable_backward::source(self, entry)
+            Entry::Prepare => backward::prepare(self),
+            Entry::DQ | Entry::DKv | Entry::RefineQ | Entry::Refine => {
+                backward::gradients(self, entry)
             }
-            Entry::DBias => bias_gradient::source(self),
-            Entry::DQ => backward::d_q(self),
-            Entry::DKv | Entry::Refine => backward::d_kv(self, entry),
+            Entry::RoundDQ => backward::round_d_q(self),
+            Entry::SumDKv => backward::sum_d_kv(&self.config),
             Entry::DSinks => backward::d_sinks(),
+            Entry::DBias => bias_gradient::source(self),
         }
     }
 }

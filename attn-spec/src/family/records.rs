@@ -22,6 +22,19 @@ pub const BASE: u64 = 4;
 /// For each head of each sequence in the backward pass: whether any of its queries has a base.
 pub const HAS_BASES: u64 = 4;
 
+/// For each query and each panel of dQ, without `deterministic`: its sums in f32.
+pub const Q_SUMS: u64 = 4 * Q_SUMS_WIDTH as u64;
+/// The columns in such a panel.
+pub const Q_SUMS_WIDTH: u32 = 64;
+
+/// For each key of each block that has part of a GQA group: its dK and dV in f32.
+pub fn key_part(config: &Config) -> u64 {
+    4 * u64::from(config.head_dim.qk + config.head_dim.v)
+}
+
+/// The keys whose parts one block adds.
+pub const KEYS_SUMMED_AT_ONCE: u32 = 4;
+
 /// For each sequence in a split plan, and once more for the totals: its splits, and where its blocks begin.
 pub const PLAN: u64 = 32;
 

@@ -17,6 +17,8 @@ pub(crate) struct StoredKernel {
     d_q_tile: Option<Tile>,
     d_kv_tile: Option<Tile>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    refine_tile: Option<Tile>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     d_bias_tile: Option<Tile>,
     /// Absent in interface 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -42,10 +44,29 @@ impl Linkage {
 
 impl From<Kernel> for StoredKernel {
     fn from(kernel: Kernel) -> Self {
-        let Kernel { config, target, tile, decode_tile, d_q_tile, d_kv_tile, d_bias_tile, .. } =
-            kernel;
+        let Kernel {
+            config,
+            target,
+            tile,
+            decode_tile,
+            d_q_tile,
+            d_kv_tile,
+            refine_tile,
+            d_bias_tile,
+            ..
+        } = kernel;
         let linkage = (kernel.interface != first::NUMBER).then(|| Linkage::of(&kernel));
-        Self { config, target, tile, decode_tile, d_q_tile, d_kv_tile, d_bias_tile, linkage }
+        Self {
+            config,
+            target,
+            tile,
+            decode_tile,
+            d_q_tile,
+            d_kv_tile,
+            refine_tile,
+            d_bias_tile,
+            linkage,
+        }
     }
 }
 
@@ -60,6 +81,7 @@ impl TryFrom<StoredKernel> for Kernel {
             decode_tile,
             d_q_tile,
             d_kv_tile,
+            refine_tile,
             d_bias_tile,
             linkage,
         } = stored;
@@ -74,6 +96,7 @@ impl TryFrom<StoredKernel> for Kernel {
             decode_tile,
             d_q_tile,
             d_kv_tile,
+            refine_tile,
             d_bias_tile,
             interface,
             entries,

@@ -264,11 +264,12 @@ fn head_dims() -> Vec<BuiltIn> {
             .explained("the kernels read a sum of int8 products as the low bits of a float, which hold that of 256 channels")
             .remedy("add `otherwise: [{ quant: none, accum: fp32 }]`", "quant=none accum=fp32")
             .around("quant=int8_f16 head_dim=512", "quant=none head_dim=256"),
-        rule("backward-head-dim", [is(Backward, "true"), between(WidestDim, ">256")])
-            .because("the backward pass takes head dims up to 256, and this is {head_dim}")
-            .explained("a warp holds its rows of a gradient in registers, which have no room for wider ones")
-            .remedy("use more heads that are narrower", "head_dim=128")
-            .around("backward=true head_dim=512", "backward=false head_dim=256"),
+        rule("backward-head-dim", [is(Backward, "true"), on_tensor_cores(), between(WidestDim, ">256"), is_not(HeadDim, "512")])
+            .because("above 256, the backward pass on tensor cores takes only the head dim 512, and this is {head_dim}")
+            .explained("320/256 and 576/512 are MLA's absorbed form, which is for decoding")
+            .remedy("train MLA in its unabsorbed form, at 192/128", "head_dim=192/128")
+            .remedy("use `family: portable`, which is slow", "family=portable")
+            .around("backward=true family=mma head_dim=576/512", "backward=false family=portable head_dim=512"),
     ]
 }
 

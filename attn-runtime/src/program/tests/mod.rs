@@ -176,7 +176,9 @@ impl Steps for Transcript {
             Extra::Plan(plan) => writeln!(self.schedule, "{plan:?}"),
             Extra::Sort(sort) => writeln!(self.workspace, "{sort:?}"),
             Extra::Quantise(to) => writeln!(self.workspace, "{to:?}"),
-            Extra::Backward(gradients) => writeln!(self.workspace, "{gradients:?}"),
+            Extra::Backward(gradients) | Extra::BackwardAndMaps(gradients, _) => {
+                writeln!(self.workspace, "{gradients:?}")
+            }
             Extra::None | Extra::Maps(_) => writeln!(self.workspace, "{parts} {part_stats}"),
         }
         .unwrap();

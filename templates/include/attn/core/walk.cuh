@@ -124,22 +124,26 @@ ATTN_DEVICE auto walk_forward(const Params& p, const Work& work) {
 }
 
 // The backward pass's walk over the other axis, for a block that owns `Rows` queries or keys.
-// `first` and `last` are what the first and the last of those see, or are seen by. Only a sparse
-// mask makes it depend on the query `head`.
-template <class Config, Axis Owned, int Rows, int Size>
+// `first` and `last` are what the first and the last of those see, or are seen by. Only the lists
+// of a sparse mask make it depend on the query `head`. Unless `Listed`, it does without them, and
+// then every tile must be masked.
+template <class Config, Axis Owned, int Rows, int Size, bool Listed = kSparse<Config>>
 ATTN_DEVICE auto walk_backward(const Params& p, const Work& work, int head, Range first,
                                Range last) {
   using Mask = attn::Mask<Config::kMask>;
   constexpr bool kOwnsKeys = Owned == Axis::keys;
   // Keys past the end must be masked in every tile.
   const bool is_ragged = kOwnsKeys && work.first_row + Rows > work.rows;
-  if constexpr (kSparse<Config>) {
+  if constexpr (Listed) {
     ListWalk<Size> walk(p.lists, work.list<Config::kLayout, Rows, Owned>(p, head), last.end);
     if (is_ragged) walk.mask_all();
     return walk;
   } else {
     return RangeWalk<Size, kOwnsKeys ? Mask::kHidesLateKeys : Mask::kHidesEarlyKeys>{
-        {Config::kDropout ? first.begin & -16 : first.begin, last.end},
+        {first.begin & -(kSparse<Config>    ? Size
+                         : Config::kDropout ? 16
+                                            : 1),
+         last.end},
         {last.begin, is_ragged ? 0 : first.end}};
   }
 }

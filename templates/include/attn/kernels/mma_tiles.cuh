@@ -139,17 +139,22 @@ enum class Operand {
 
 // Reads blocks of 16 rows by 32 bytes. For 16-bit elements, a right operand's block holds two MMAs'
 // worth: registers 0 and 1 give the first eight columns of the result, 2 and 3 the next eight.
-template <class Tile, Operand Part> class BlockReader {
+//
+// Where `Slices` warps take the blocks of a row in turn, it counts only those of its own `slice`.
+template <class Tile, Operand Part, int Slices = 1> class BlockReader {
  public:
-  static constexpr int kPanelBlocks = Tile::kPanelChunks / 2;
+  static constexpr int kPanelBlocks = Tile::kPanelChunks / 2 / Slices;
 
-  ATTN_DEVICE explicit BlockReader(Tile tile, int first_row = 0) : place_(place_of(tile)) {
+  ATTN_DEVICE explicit BlockReader(Tile tile, int first_row = 0, int slice = 0)
+      : place_(place_of(tile)) {
     const int matrix = ptx::lane() / 8;
     const bool down_first = Part == Operand::left || Part == Operand::right_by_depth;
     const int row = first_row + ptx::lane() % 8 + 8 * (down_first ? matrix % 2 : matrix / 2);
     const int chunk = down_first ? matrix / 2 : matrix % 2;
     ATTN_UNROLL
-    for (int i = 0; i < kPanelBlocks; ++i) address_[i] = address_at_start<Tile>(row, 2 * i + chunk);
+    for (int i = 0; i < kPanelBlocks; ++i) {
+      address_[i] = address_at_start<Tile>(row, 2 * (i * Slices + slice) + chunk);
+    }
   }
 
   // Reads the block at (`down`, `across`) of the tile that lies `offset` bytes further on.

@@ -62,6 +62,11 @@ struct alignas(16) Chunk {
   u32 word[4];
 };
 
+ATTN_DEVICE Chunk chunk_of(const float (&x)[4]) {
+  return {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]),
+          __float_as_uint(x[3])};
+}
+
 // Hides how `value` was computed. The compiler then keeps it in a register, where it would
 // otherwise save that register by rebuilding the value inside a loop.
 ATTN_DEVICE u32 pin(u32 value) {

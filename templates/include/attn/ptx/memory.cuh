@@ -25,6 +25,20 @@ ATTN_DEVICE void store_shared(u32 address, const Chunk& c) {
                : "memory");
 }
 
+ATTN_DEVICE void store_shared(u32 address, float2 pair) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(pair.x), "f"(pair.y)
+               : "memory");
+}
+
+ATTN_DEVICE float2 load_shared_pair(u32 address) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(pair.x), "=f"(pair.y)
+               : "r"(address)
+               : "memory");
+  return pair;
+}
+
 ATTN_DEVICE Chunk load_shared_chunk(u32 address) {
   Chunk c;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -62,6 +76,20 @@ ATTN_DEVICE void raise_to(float* address, float value) {
   } else {
     asm volatile("red.global.min.u32 [%0], %1;" ::"l"(address), "r"(__float_as_uint(value)));
   }
+}
+
+// Adds atomically if `condition` holds, and does not wait. Pairs need sm_90.
+ATTN_DEVICE void add_to_if(bool condition, u8* address, float value) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p red.global.add.f32 [%0], %1;\n}" ::"l"(address),
+      "f"(value), "r"(u32(condition)));
+}
+
+ATTN_DEVICE void add_to_if(bool condition, u8* address, float2 pair) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.u32 p, %3, 0;\n@p red.global.add.v2.f32 [%0], {%1, %2};\n}" ::"l"(
+          address),
+      "f"(pair.x), "f"(pair.y), "r"(u32(condition)));
 }
 
 ATTN_DEVICE void store_global(u8* address, const Chunk& c) {

@@ -55,6 +55,15 @@ ATTN_DEVICE void store_box(const void* map, Corner<5> at, u32 from) {
       : "memory");
 }
 
+// Starts adding a run of floats to those in global memory, each atomically. It counts as a store.
+// Both addresses and `bytes` are multiples of 16.
+ATTN_DEVICE void start_adding(u8* to, u32 from, u32 bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+      "r"(from), "r"(bytes)
+      : "memory");
+}
+
 // Waits until the calling thread's stores have read their shared memory.
 ATTN_DEVICE void wait_for_stores_to_read() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");

@@ -93,12 +93,12 @@ template <int Width> struct Wgmma;
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 // The arguments after `width` are the numbers of the operands that follow d.
-#define ATTN_SHARED_PRODUCT(type, high, width, a_, b_, accumulate_)                          \
+#define ATTN_SHARED_PRODUCT(type, high, width, a_, b_, accumulate_, transposed)              \
   asm volatile("{\n.reg .b64 a, b;\n.reg .pred p;\n"                                         \
                "mov.b64 a, {%" #a_ ", " #high "};\nmov.b64 b, {%" #b_ ", " #high "};\n"      \
                "setp.ne.u32 p, %" #accumulate_ ", 0;\n"                                      \
                "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." #type "." #type         \
-               " {" ATTN_NAMES_##width "}, a, b, p, 1, 1, 0, 0;\n}"                          \
+               " {" ATTN_NAMES_##width "}, a, b, p, 1, 1, " transposed ";\n}"                \
                : ATTN_VALUES_##width("+f") : "r"(a.word), "r"(b.word), "r"(u32(accumulate)))
 #define ATTN_REGISTER_PRODUCT(type, high, width, a0, a1, a2, a3, b_)                         \
   asm volatile("{\n.reg .b64 b;\nmov.b64 b, {%" #b_ ", " #high "};\n"                        \
@@ -119,7 +119,12 @@ template <int Width> struct Wgmma;
     /* d = a b^T, or d += a b^T. The rows of both operands run along the sum. */             \
     template <class Element, int RowBytes = 128> static ATTN_DEVICE void by_transpose(       \
         float (&d)[width / 8][4], SharedOperand a, SharedOperand b, bool accumulate) {       \
-      ATTN_FOR_ELEMENT(ATTN_SHARED_PRODUCT, width, i0, i1, i2);                              \
+      ATTN_FOR_ELEMENT(ATTN_SHARED_PRODUCT, width, i0, i1, i2, "0, 0");                      \
+    }                                                                                        \
+    /* d = a^T b, or d += a^T b. The columns of both operands run along the sum. */          \
+    template <class Element, int RowBytes = 128> static ATTN_DEVICE void transpose_by(       \
+        float (&d)[width / 8][4], SharedOperand a, SharedOperand b, bool accumulate) {       \
+      ATTN_FOR_ELEMENT(ATTN_SHARED_PRODUCT, width, i0, i1, i2, "1, 1");                      \
     }                                                                                        \
     /* d += a b, with a in registers as for mma.sync. */                                     \
     template <class Element, int RowBytes = 128> static ATTN_DEVICE void add(                \

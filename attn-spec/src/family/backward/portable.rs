@@ -1,14 +1,14 @@
 //! The backward pass of the portable family, which has the forward pass's tiles.
 
-use super::portable::{Portable, SHAPE, shared_bytes, shares_of};
-use super::{SharedMemory, Source, Tiles};
-use crate::{Config, Entry, HeadDim, Kernel, Tile, TileShape};
+use crate::family::portable::{Portable, SHAPE, shared_bytes, shares_of};
+use crate::family::{SharedMemory, Tiles};
+use crate::{Config, Entry, HeadDim, Tile, TileShape};
 
 pub(super) struct PortableBackward;
 
 impl Tiles for PortableBackward {
     fn default_tile(&self, config: &Config, entry: Entry, _: SharedMemory) -> Option<Tile> {
-        config.backward.then(|| self.tile(config, entry, SHAPE))
+        (config.backward && entry != Entry::Refine).then(|| self.tile(config, entry, SHAPE))
     }
 
     /// One block takes every share of the columns in turn, so that it alone mends the terms of its queries.
@@ -21,11 +21,4 @@ impl Tiles for PortableBackward {
     fn check(&self, config: &Config, tile: &Tile, entry: Entry) -> Result<(), String> {
         Portable.check(config, tile, entry)
     }
-}
-
-/// For [`Entry::DQ`] or [`Entry::DKv`].
-pub(super) fn source(kernel: &Kernel, entry: Entry) -> Source {
-    let owned = if entry == Entry::DQ { "queries" } else { "keys" };
-    let class = format!("PortableBackward<Config, {}, attn::Axis::{owned}>", entry.tile_name());
-    Source::tiled("portable_backward", &["Params", "BackwardParams"], &class, (kernel, entry))
 }

@@ -1,0 +1,96 @@
+// The fifth product of the backward pass on `wgmma`: a tile of keys' share of dQ = dS K.
+#pragma once
+
+#include <attn/kernels/query_sums.cuh>
+#include <attn/kernels/wgmma_backward_rings.cuh>
+
+namespace attn {
+
+// One consumer's 64 queries and `Width` channels of it. The sum runs over the keys of both
+// consumers, so dS goes through shared memory, where both operands are read transposed.
+template <class Config, class Tile, int Width> class WgmmaQuerySums {
+  using Element = typename Config::Element;
+  using Rings = BackwardRings<Config, Tile, Axis::keys>;
+  using DsTile = typename Rings::DsTile;
+  using KTile = typename Rings::OwnQkTile;
+  using Sums = QuerySums<Config, true>;
+  using Product = Accumulator<16, Width>;
+
+ public:
+  // Leaves a warp's dS^T, whose keys begin at `row` of the tile, in `tile`.
+  static ATTN_DEVICE void share(const u32 (&d_scores)[Tile::kKeys / 16][4], DsTile tile, int row) {
+    const u32 first = tile.at(row + ptx::lane() % 16, ptx::lane() / 16);
+    ATTN_UNROLL
+    for (int n = 0; n < Tile::kKeys / 16; ++n) {
+      ptx::store_matrices((first ^ n % 4 * 2 * sizeof(Chunk)) + DsTile::step(0, n / 4),
+                          d_scores[n]);
+    }
+    ptx::publish_to_async_proxy();
+  }
+
+  // Starts the product for panel `queries` of dS^T, and the channels from panel `channels` of K.
+  ATTN_DEVICE void issue(DsTile d_scores, int queries, KTile k, int channels) {
+    const auto left =
+        ptx::SharedOperand::at(d_scores.base + DsTile::step(0, queries), DsTile::step(0, 1));
+    const auto right = ptx::SharedOperand::at(k.base + KTile::step(0, channels), KTile::step(0, 1));
+    ptx::begin_products();
+    ATTN_UNROLL
+    for (int key = 0; key < Tile::kRows; key += 16) {
+      ptx::Wgmma<Width>::template transpose_by<Element>(
+          product_.block[0], left + DsTile::step(key, 0), right + KTile::step(key, 0), key > 0);
+    }
+    ptx::commit_products();
+  }
+
+  // Adds the finished product to the sums. This warp's rows of it begin at the query `first`.
+  ATTN_DEVICE void add(const BackwardParams& b, const Sequence& sequence, Query first, int channels,
+                       int warp) {
+    ptx::hold(product_.block[0]);
+    const int rows = sequence.q.len - first.token;
+    // The two rows of a thread have the same swizzle.
+    const u32 own = Product::row_of(0) * Sums::kRowBytes +
+                    Sums::offset_of(Product::column_of(0), first.token + Product::row_of(0));
+    const auto for_each_pair = [&](int panel, auto visit) {
+      ATTN_UNROLL
+      for (int i = 0; i < 2 * 8; ++i) {
+        const int r = i / 8, group = i % 8, c = 16 * panel + 2 * group;
+        visit(r, own ^ group % 4 * 32, group / 4 * 128 + Product::row_step(r) * Sums::kRowBytes,
+              float2{product_.at(r, c), product_.at(r, c + 1)});
+      }
+    };
+    if constexpr (Rings::kStagingBytes == 0) {
+      ATTN_UNROLL
+      for (int panel = 0; panel < Width / Sums::kPanelWidth; ++panel) {
+        u8* to = Sums::locate(b, sequence, first, channels + panel);
+        for_each_pair(panel, [&](int r, u32 swizzled, int step, float2 pair) {
+          ptx::add_to_if(Product::row_of(r) < rows, to + swizzled + step, pair);
+        });
+      }
+    } else {
+      static_assert(Width == Sums::kPanelWidth);
+      finish();
+      for_each_pair(0, [&](int, u32 swizzled, int step, float2 pair) {
+        ptx::store_shared(Rings::staging(warp) + swizzled + step, pair);
+      });
+      ptx::publish_to_async_proxy();
+      __syncwarp();
+      if (rows > 0 && ptx::elect_one()) {
+        ptx::start_adding(Sums::locate(b, sequence, first, channels), Rings::staging(warp),
+                          min(rows, 16) * Sums::kRowBytes);
+      }
+    }
+  }
+
+  // Waits until this warp's staged rows have been read.
+  static ATTN_DEVICE void finish() {
+    if constexpr (Rings::kStagingBytes != 0) {
+      ptx::wait_for_stores_to_read();
+      __syncwarp();
+    }
+  }
+
+ private:
+  Product product_;
+};
+
+}  // namespace attn
