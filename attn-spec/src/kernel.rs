@@ -9,8 +9,8 @@ use crate::manifest::StoredKernel;
 use crate::params::HELPER_THREADS;
 use crate::tile::require;
 use crate::{
-    Arch, Config, Entries, Entry, Family, Interface, Key, Layout, Quant, Softmax, Target, Tile,
-    TileShape, Value,
+    Arch, Config, Entries, Entry, Interface, Key, Layout, Quant, Softmax, Target, Tile, TileShape,
+    Value,
 };
 
 /// The entry points that have a tile of their own, each with what stands before that tile in a kernel's name.

@@ -1,13 +1,17 @@
 //! The launches of a backward call.
 
-use attn_spec::params::{BackwardParams, Params, TileLists};
-use attn_spec::{Entry, records};
+use attn_spec::params::{BackwardParams, Params, Schedule, TileLists};
+use attn_spec::{Entry, Mask, records};
 
+use super::passes::product;
 use super::tiling::Tiling;
 use super::workspace::Arena;
 use super::{Extra, Program, Steps};
 use crate::Result;
 use crate::request::{Gradients, Role};
+
+/// Up to this many blocks for each SM, a masked launch for dK and dV takes all its longest blocks first.
+const SHORT_WAVES: u64 = 8;
 
 impl Program<'_> {
     /// Takes the memory for what is kept of each query.
@@ -54,6 +58,23 @@ impl Program<'_> {
     /// Those of the slow launches for coarse log-sum-exps. The small launches over the queries take the first too.
     pub(super) fn refining_tilings(&self) -> [Tiling; 2] {
         self.unpacked_tilings([self.kernel.prepared_rows(); 2])
+    }
+
+    /// Blocks that own keys stream Q, dO and the sums of dQ, so it is those that a section keeps in L2.
+    fn key_schedule(&self, keys: &Tiling) -> Schedule {
+        let (config, sizes) = (&self.kernel.config, &self.sizes);
+        let has_sums = self.kernel.entries.contains(Entry::RoundDQ);
+        let query_bytes =
+            u64::from((config.head_dim.qk + config.head_dim.v) * config.dtype.bytes())
+                + u64::from(has_sums) * self.q_panels() * records::Q_SUMS;
+        let cached =
+            self.device.l2_bytes / 2 / product([sizes.group, sizes.q.max_len, query_bytes]).max(1);
+        // In a short launch, a long block that starts late costs more than the cache saves.
+        let is_short = keys.blocks() <= SHORT_WAVES * u64::from(self.device.multiprocessors);
+        keys.schedule(
+            sizes,
+            if is_short && config.mask != Mask::None { u64::MAX } else { cached.max(1) },
+        )
     }
 
     pub(super) fn backward(
@@ -116,7 +137,10 @@ impl Program<'_> {
             if !kernel.entries.contains(entry) {
                 continue;
             }
-            params.schedule = self.schedule(tiling);
+            params.schedule = match entry {
+                Entry::DKv | Entry::SumDKv => self.key_schedule(tiling),
+                _ => self.schedule(tiling),
+            };
             params.lists = if entry == Entry::DQ { of_queries } else { of_keys };
             let grid =
                 [blocks as u32, y, kernel.tile_of(entry).map_or(1, |tile| tile.column_blocks)];

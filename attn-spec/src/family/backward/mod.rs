@@ -77,9 +77,14 @@ pub(super) fn gradients(kernel: &Kernel, entry: Entry) -> Source {
         .assuming(&class, [("kSwizzleBytes", boxes.k.swizzle_bytes)])
 }
 
-/// Rounds the sums of dQ. Those that `wgmma` adds to are swizzled.
+/// Rounds the sums of dQ.
 pub(super) fn round_d_q(kernel: &Kernel) -> Source {
-    let class = format!("QuerySums<Config, {}>", wgmma::serves(&kernel.config, Entry::DKv));
+    let order = match wgmma::serves(&kernel.config, Entry::DKv) {
+        false => "plain",
+        true if wgmma::shares_rows(&kernel.config, Entry::DKv) => "by_lane",
+        true => "swizzled",
+    };
+    let class = format!("QuerySums<Config, attn::SumOrder::{order}>");
     let function = format!("{class}::round<{}>", kernel.prepared_rows());
     Source::new("query_sums", PARAMETERS, function).assuming(
         &class,

@@ -43,7 +43,7 @@ fn widths(config: &Config) -> [u32; 2] {
 }
 
 /// Whether both consumers take the same keys, one for dK and one for dV, which together would not fit its registers.
-fn shares_rows(config: &Config, entry: Entry) -> bool {
+pub(super) fn shares_rows(config: &Config, entry: Entry) -> bool {
     entry == Entry::DKv && widths(config)[0] > 128
 }
 

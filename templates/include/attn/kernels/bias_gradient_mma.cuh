@@ -46,7 +46,8 @@ template <class Config, class Tile> class SlicedProducts {
   }
 
  private:
-  // The sum runs in the order of the other kernels', so S has the bits that bases were found for.
+  // The sum runs in the order of the other kernels', so S has the bits that bases were found for;
+  // except for wide heads, where those kernels add up slices.
   template <int Dim, int NextDim>
   ATTN_DEVICE Product multiply(const Factors& own, const Factors& next, bool has_next) {
     Product product;

@@ -13,7 +13,7 @@ namespace attn {
 // atomic addition of a warp covers whole sectors.
 template <class Config, class Tile, class KTile> class MmaQuerySums {
   using Element = typename Config::Element;
-  using Sums = QuerySums<Config, false>;
+  using Sums = QuerySums<Config, SumOrder::plain>;
   using DsTile = SharedTile<Tile::kRows, Tile::kKeys * sizeof(Element)>;
   static constexpr int kWarps = Tile::kThreads / kWarpSize;
   static constexpr int kChannelBlocks = divide_up(Config::kQkDim, 16);

@@ -6,12 +6,19 @@
 
 namespace attn {
 
+// The order of a row's columns, which suits the way in which they are added to.
+enum class SumOrder {
+  plain,
+  // For a bulk reduction from shared memory, against bank conflicts there: the number of each group
+  // of 8 columns is XORed with the low two bits of its query's.
+  swizzled,
+  // For atomics of four floats: of each 16 columns, those that one lane holds lie together.
+  by_lane,
+};
+
 // The sums lie in panels of 64 columns, so that consecutive queries' rows of a panel are one run of
 // bytes, which one bulk reduction can take.
-//
-// A run that comes from shared memory is `Swizzled` against bank conflicts there: the number of
-// each group of 8 columns is XORed with the low two bits of its query's.
-template <class Config, bool Swizzled> struct QuerySums {
+template <class Config, SumOrder Order> struct QuerySums {
   static constexpr int kPanelWidth = 64;
   static constexpr int kRowBytes = kPanelWidth * sizeof(float);
 
@@ -23,7 +30,10 @@ template <class Config, bool Swizzled> struct QuerySums {
 
   // The offset in that row of a column of the panel.
   static ATTN_DEVICE u32 offset_of(u32 column, u32 token) {
-    return (Swizzled ? column ^ token % 4 * 8 : column) * sizeof(float);
+    if (Order == SumOrder::swizzled) column ^= token % 4 * 8;
+    if (Order == SumOrder::by_lane)
+      column = (column & ~14u) | (column & 6) << 1 | (column & 8) >> 2;
+    return column * sizeof(float);
   }
 
   // Scales and rounds a tile of `Rows` queries.
@@ -42,9 +52,12 @@ template <class Config, bool Swizzled> struct QuerySums {
     _Pragma("unroll 4") for (int i = threadIdx.x; i < runs; i += kHelperThreads) {
       const int row = work.first_row + i / kRuns, column = i % kRuns * 4;
       const u8* from = locate(b, work.sequence, {row, work.first_head}, column / kPanelWidth);
-      const auto sums = Run<float, 4>::load(from + offset_of(column % kPanelWidth, row));
+      const auto load = [&](int c) {
+        return Run<float, 2>::load(from + offset_of(c % kPanelWidth, row));
+      };
+      const Run<float, 2> pairs[2] = {load(column), load(column + 2)};
       Run<Element, 4>::of([&](int c) {
-        return sums[c] * p.scoring.scale;
+        return pairs[c / 2][c % 2] * p.scoring.scale;
       }).store(locate_row(row) + column * sizeof(Element));
     }
   }

@@ -91,7 +91,10 @@ template <class Config, class Tile, Axis Owned, Takes Share> class GradientConsu
     if constexpr (kMakesDs) multiply_sides(d_scores, rings_.own_v.acquired(), rings_.v.acquire());
     if constexpr (kOwnsKeys) rings_.terms.acquire();
 
+    // Each stage is freed as soon as the last product that reads it is known to have ended.
+    const auto release = [](auto& ring) { ring.release(ptx::lane() == 0); };
     if constexpr (kMakesP) weigh<Boundary>(scores, weights, head, first, is_mixed);
+    if constexpr (!kMakesDs) release(rings_.qk);
     if constexpr (kMakesDv) {
       accumulate(d_v_, weights, kMakesDs ? rings_.v.acquired() : rings_.v.acquire());
     }
@@ -99,29 +102,34 @@ template <class Config, class Tile, Axis Owned, Takes Share> class GradientConsu
     if constexpr (kMakesDs) {
       ptx::wait_for_products<kMakesDv>();
       ptx::hold(d_scores.block[0]);
-      if constexpr (!kOwnsKeys) rings_.v.release(ptx::lane() == 0);
+      if constexpr (!kMakesDv) release(rings_.v);
       differentiate(d_scores, scores, d_weights);
     }
     if constexpr (kOwnsKeys) {
       __syncwarp();
-      rings_.terms.release(ptx::lane() == 0);
+      release(rings_.terms);
     }
 
-    const auto add_d_qk = [&] {
-      if constexpr (kMakesDs) {
-        accumulate(d_qk_, d_weights, kMakesP ? rings_.qk.acquired() : rings_.qk.acquire());
-      }
-    };
-    if constexpr (Block::kSumsDq) {
-      add_d_q(d_weights, {first, head}, add_d_qk);
-    } else {
-      add_d_qk();
+    // dQ comes before dK, and leaves for its sums under that product.
+    DqSums d_q;
+    if constexpr (Block::kSumsDq) issue_d_q(d_q, d_weights);
+    if constexpr (kMakesDs) {
+      accumulate(d_qk_, d_weights, kMakesP ? rings_.qk.acquired() : rings_.qk.acquire());
     }
-    ptx::wait_for_products<0>();
-    if constexpr (kMakesDs) ptx::hold(d_qk_.block[0]);
-    if constexpr (kMakesDv) ptx::hold(d_v_.block[0]);
-    rings_.qk.release(ptx::lane() == 0);
-    if constexpr (kOwnsKeys) rings_.v.release(ptx::lane() == 0);
+    if constexpr (kMakesDv || Block::kSumsDq) ptx::wait_for_products<kMakesDs>();
+    if constexpr (kMakesDv) {
+      ptx::hold(d_v_.block[0]);
+      release(rings_.v);
+    }
+    if constexpr (Block::kSumsDq) {
+      const int token = first + 64 * d_q_queries() + u32(warp_) % kWarpgroupWarps * 16;
+      d_q.add(block_.b, block_.work.sequence, {token, head}, d_q_channels(), warp_);
+    }
+    if constexpr (kMakesDs) {
+      ptx::wait_for_products<0>();
+      ptx::hold(d_qk_.block[0]);
+      release(rings_.qk);
+    }
   }
 
   // Starts the owned tile times the transpose of the streamed one: S or dP, or their transposes.
@@ -244,20 +252,17 @@ template <class Config, class Tile, Axis Owned, Takes Share> class GradientConsu
     }
   }
 
-  // Adds to dQ for the queries from `first`. It leaves for the sums while the product that
-  // `add_d_k` starts is running.
-  template <class AddDk> ATTN_DEVICE void add_d_q(Operand& d_weights, Query first, AddDk add_d_k) {
+  // This consumer's part of dQ's tile, as the first panels of dS^T and of K.
+  ATTN_DEVICE int d_q_queries() const { return kStreamed > 64 ? index() : 0; }
+  ATTN_DEVICE int d_q_channels() const {
+    return Share != Takes::all ? 2 * kMakesDs : kStreamed > 64 ? 0 : index();
+  }
+
+  ATTN_DEVICE void issue_d_q(DqSums& d_q, const Operand& d_weights) {
     const auto tile = Rings::d_scores(d_s_buffer_ ^= 1);
     if constexpr (kMakesDs) DqSums::share(d_weights, tile, tile_row());
     Rings::sync_consumers();
-    const int queries = kStreamed > 64 ? index() : 0;
-    const int channels = Share != Takes::all ? 2 * kMakesDs : kStreamed > 64 ? 0 : index();
-    DqSums sums;
-    sums.issue(tile, queries, rings_.own_qk.acquired(), channels);
-    add_d_k();
-    ptx::wait_for_products<kMakesDs>();
-    first.token += 64 * queries + u32(warp_) % kWarpgroupWarps * 16;
-    sums.add(block_.b, block_.work.sequence, first, channels, warp_);
+    d_q.issue(tile, d_q_queries(), rings_.own_qk.acquired(), d_q_channels());
   }
 
   const Block& block_;

@@ -13,7 +13,7 @@ template <class Config, class Tile, int Width> class WgmmaQuerySums {
   using Rings = BackwardRings<Config, Tile, Axis::keys>;
   using DsTile = typename Rings::DsTile;
   using KTile = typename Rings::OwnQkTile;
-  using Sums = QuerySums<Config, true>;
+  using Sums = QuerySums<Config, Rings::kSharesRows ? SumOrder::by_lane : SumOrder::swizzled>;
   using Product = Accumulator<16, Width>;
 
  public:
@@ -50,27 +50,27 @@ template <class Config, class Tile, int Width> class WgmmaQuerySums {
     // The two rows of a thread have the same swizzle.
     const u32 own = Product::row_of(0) * Sums::kRowBytes +
                     Sums::offset_of(Product::column_of(0), first.token + Product::row_of(0));
-    const auto for_each_pair = [&](int panel, auto visit) {
-      ATTN_UNROLL
-      for (int i = 0; i < 2 * 8; ++i) {
-        const int r = i / 8, group = i % 8, c = 16 * panel + 2 * group;
-        visit(r, own ^ group % 4 * 32, group / 4 * 128 + Product::row_step(r) * Sums::kRowBytes,
-              float2{product_.at(r, c), product_.at(r, c + 1)});
-      }
-    };
     if constexpr (Rings::kStagingBytes == 0) {
-      ATTN_UNROLL
-      for (int panel = 0; panel < Width / Sums::kPanelWidth; ++panel) {
-        u8* to = Sums::locate(b, sequence, first, channels + panel);
-        for_each_pair(panel, [&](int r, u32 swizzled, int step, float2 pair) {
-          ptx::add_to_if(Product::row_of(r) < rows, to + swizzled + step, pair);
-        });
-      }
+      for_each_value<Product>([&](int r, int c) {
+        if (c % 4 != 0) return;
+        const int column = Product::column_step(c);
+        u8* to = Sums::locate(b, sequence, first, channels + column / Sums::kPanelWidth) + own;
+        ptx::add_to_if(Product::row_of(r) < rows,
+                       to + Product::row_step(r) * Sums::kRowBytes +
+                           Sums::offset_of(column % Sums::kPanelWidth, 0),
+                       float4{product_.at(r, c), product_.at(r, c + 1), product_.at(r, c + 2),
+                              product_.at(r, c + 3)});
+      });
     } else {
       static_assert(Width == Sums::kPanelWidth);
       finish();
-      for_each_pair(0, [&](int, u32 swizzled, int step, float2 pair) {
-        ptx::store_shared(Rings::staging(warp) + swizzled + step, pair);
+      for_each_value<Product>([&](int r, int c) {
+        if (c % 2 != 0) return;
+        // The swizzle stays within 128 bytes.
+        const u32 step = Sums::offset_of(Product::column_step(c), 0);
+        ptx::store_shared(Rings::staging(warp) + (own ^ step % 128) + step / 128 * 128 +
+                              Product::row_step(r) * Sums::kRowBytes,
+                          float2{product_.at(r, c), product_.at(r, c + 1)});
       });
       ptx::publish_to_async_proxy();
       __syncwarp();
