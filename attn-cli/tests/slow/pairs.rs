@@ -155,7 +155,7 @@ fn on_the_portable_family() {
             ("family", &["portable"]),
             ("dtype", &["f32", "f16", "bf16"]),
             ("head_dim", &["1", "50", "33/135"]),
-            ("backward", FLAG),
+            ("passes", &PASSES[..2]),
         ],
     );
 }
