@@ -6,8 +6,6 @@ variants:
   unordered: { dtype: bf16, head_dim: [64, 128], mask: causal, backward: true, deterministic: false }
   hopper_unordered: { dtype: bf16, head_dim: [64, 128], backward: true, deterministic: false, archs: [sm_90] }
   hopper_training: { dtype: bf16, head_dim: [192/128, 256], mask: causal, backward: true, deterministic: [true, false], archs: [sm_90] }
-  # What the wgmma backward pass gains.
-  hopper_on_mma: { dtype: bf16, head_dim: 128, mask: causal, backward: true, deterministic: [true, false], family: mma, archs: [sm_90] }
   wide: { dtype: bf16, head_dim: 256, mask: [none, causal] }
   odd: { dtype: bf16, head_dim: [72, 96] }
   packed: { dtype: bf16, head_dim: 128, mask: causal, layout: varlen }

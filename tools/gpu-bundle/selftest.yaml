@@ -34,7 +34,6 @@ variants:
   # On Hopper, `paged`, `scores`, `fp8_cache`, `training` and `unordered` run on wgmma too.
   hopper_unordered: { dtype: bf16, head_dim: [64, 256], mask: causal, backward: true, deterministic: false, family: wgmma, archs: [sm_90] }
   hopper_packed: { dtype: f16, head_dim: [128, 192/128], mask: window, layout: varlen, softmax: learnable, softcap: true, backward: true, deterministic: [true, false], family: wgmma, archs: [sm_90] }
-  hopper_on_mma: { dtype: bf16, head_dim: 128, mask: causal, backward: true, deterministic: [true, false], family: mma, archs: [sm_90] }
   hopper_odd: { dtype: bf16, head_dim: [96, 160], mask: causal, layout: varlen, split_kv: true, family: wgmma, archs: [sm_90] }
   hopper_bias: { dtype: bf16, head_dim: 128, bias: true, family: wgmma, archs: [sm_90] }
   hopper_alibi: { dtype: bf16, head_dim: 256, mask: window, layout: paged, alibi: true, family: wgmma, archs: [sm_90] }
