@@ -92,6 +92,27 @@ fn every_element_is_written_whatever_the_lengths_and_the_summed_axes() {
 }
 
 #[test]
+fn huge_scores_keep_their_weight_where_warps_share_the_head_dim() {
+    // With a gradient of 1 for the log-sum-exp alone, that of the bias is P. Scores are about 10^7, so one
+    // that was summed in another order than its row's maximum could be off by more than 1.
+    let (queries, keys, dim) = (20, 70, 136);
+    let huge = |seed| {
+        let mut draw = gaussians(seed);
+        move |i| 3000.0 * draw(i)
+    };
+    let got = Input::default()
+        .with("q", BF16, &[1, queries, 1, dim], huge(1))
+        .with("k", BF16, &[1, keys, 1, dim], huge(2))
+        .with("v", BF16, &[1, keys, 1, dim], |_| 0.0)
+        .with("d_out", BF16, &[1, queries, 1, dim], |_| 0.0)
+        .with("d_lse", F32, &[1, 1, queries], |_| 1.0)
+        .with("bias", BF16, &[1, 1, queries, keys], |_| 0.0)
+        .run("dtype: bf16, head_dim: 136, bias: true, backward: true, bias_grad: true", "l4");
+    let sums: Vec<f64> = got("d_bias").chunks(keys).map(|row| row.iter().sum()).collect();
+    assert_eq!(sums, vec![1.0; queries]);
+}
+
+#[test]
 fn dropout_finds_its_mask_under_left_padding() {
     of_variant(PADDED).attn("sim --gpu l4 -- attn selftest").exits(0).prints("1 passed, 0 failed");
 }

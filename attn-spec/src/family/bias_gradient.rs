@@ -46,10 +46,14 @@ impl Tiles for BiasGradient {
 }
 
 pub(super) fn source(kernel: &Kernel) -> Source {
+    let [tile, refining] = [Entry::DBias, Entry::RefineQ].map(Entry::tile_name);
     let (header, products) = match kernel.config.family {
-        Family::Portable => ("bias_gradient_portable", "PlainProducts"),
-        _ => ("bias_gradient_mma", "SlicedProducts"),
+        Family::Portable => ("bias_gradient_portable", format!("PlainProducts<Config, {tile}>")),
+        _ => (
+            "bias_gradient_mma",
+            format!("SlicedProducts<Config, {tile}, {refining}::kColumnWarps>"),
+        ),
     };
-    let class = format!("BiasGradient<Config, {}, attn::{products}>", Entry::DBias.tile_name());
+    let class = format!("BiasGradient<Config, {tile}, attn::{products}>");
     Source::tiled(header, &["Params", "BackwardParams"], &class, (kernel, Entry::DBias))
 }

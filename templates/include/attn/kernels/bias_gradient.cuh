@@ -28,7 +28,7 @@ struct Factors {
 };
 
 // `Products` multiplies them: it is `SlicedProducts` or `PlainProducts`.
-template <class Config, class Tile, template <class, class> class Products> class BiasGradient {
+template <class Config, class Tile, class Products> class BiasGradient {
   using Element = typename Config::Element;
   static constexpr int kWarps = Tile::kThreads / kWarpSize;
   using Scores = Accumulator<Tile::kRows / kWarps, Tile::kKeys>;
@@ -42,7 +42,7 @@ template <class Config, class Tile, template <class, class> class Products> clas
   };
 
  public:
-  static constexpr int kSharedBytes = larger(Products<Config, Tile>::kSharedBytes, sizeof(Staged));
+  static constexpr int kSharedBytes = larger(Products::kSharedBytes, sizeof(Staged));
 
   static ATTN_DEVICE void run(const Params& p, const BackwardParams& b) {
     BiasGradient kernel(p, b);
@@ -168,7 +168,7 @@ template <class Config, class Tile, template <class, class> class Products> clas
     skip_hidden_blocks(next);
     if (!has(next)) return sums;
 
-    Products<Config, Tile> products(warp_row_);
+    Products products(warp_row_);
     products.start(factors(next, p_.q, p_.k));
     const auto biases = load_biases();
     ATTN_NO_UNROLL

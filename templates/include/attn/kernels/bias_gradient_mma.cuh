@@ -11,7 +11,10 @@
 namespace attn {
 
 // Every thread of the block calls `start`, and then `scores` and `d_scores` in turn.
-template <class Config, class Tile> class SlicedProducts {
+//
+// S must have the very bits that its bases were found for, or huge scores would lose their weight.
+// So it is summed as in that kernel, whose `Parts` warps take blocks of 16 channels in turn.
+template <class Config, class Tile, int Parts> class SlicedProducts {
   using Element = typename Config::Element;
   using Product = Accumulator<Tile::kRows / (Tile::kThreads / kWarpSize), Tile::kKeys>;
   static_assert(Product::kHeight == 16 && Tile::kRows == Tile::kKeys);
@@ -37,23 +40,22 @@ template <class Config, class Tile> class SlicedProducts {
 
   // S = Q K^T. The factors of dP come `next`.
   ATTN_DEVICE Product scores(const Factors& own, const Factors& next) {
-    return multiply<Config::kQkDim, Config::kVDim>(own, next, true);
+    return multiply<Config::kQkDim, Config::kVDim, Parts>(own, next, true);
   }
 
   // dP = dO V^T. Those of another S come `next`, if it `has_next`.
   ATTN_DEVICE Product d_scores(const Factors& own, const Factors& next, bool has_next) {
-    return multiply<Config::kVDim, Config::kQkDim>(own, next, has_next);
+    return multiply<Config::kVDim, Config::kQkDim, 1>(own, next, has_next);
   }
 
  private:
-  // The sum runs in the order of the other kernels', so S has the bits that bases were found for;
-  // except for wide heads, where those kernels add up slices.
-  template <int Dim, int NextDim>
+  template <int Dim, int NextDim, int Count>
   ATTN_DEVICE Product multiply(const Factors& own, const Factors& next, bool has_next) {
-    Product product;
-    product.fill(0.f);
+    Product parts[Count];
+    ATTN_UNROLL
+    for (Product& part : parts) part.fill(0.f);
     const auto add_slice = [&](int channels) {
-      if (first_row_ < own.queries.present.end) add(product, channels);
+      if (first_row_ < own.queries.present.end) add(parts, channels);
       stage_ = kStageBytes - stage_;
     };
     constexpr int kLast = (Dim - 1) / kSlice * kSlice;
@@ -66,10 +68,15 @@ template <class Config, class Tile> class SlicedProducts {
     await_tiles();
     if (has_next) fetch<NextDim>(next, 0, kStageBytes - stage_);
     add_slice(Dim - kLast);
-    return product;
+    ATTN_UNROLL
+    for (int i = 1; i < Count; ++i) {
+      for_each_value<Product>([&](int r, int c) { parts[0].at(r, c) += parts[i].at(r, c); });
+    }
+    return parts[0];
   }
 
-  ATTN_DEVICE void add(Product& product, int channels) const {
+  template <int Count> ATTN_DEVICE void add(Product (&parts)[Count], int channels) const {
+    static_assert(kSlice / 16 % Count == 0);
     ATTN_UNROLL
     for (int d = 0; d < divide_up(channels, 16); ++d) {
       u32 left[1][4], right[4];
@@ -77,7 +84,7 @@ template <class Config, class Tile> class SlicedProducts {
       ATTN_UNROLL
       for (int n = 0; n < Tile::kKeys / 16; ++n) {
         keys_.read(right, n, d, stage_);
-        multiply_blocks<Element>(product, n, left, right);
+        multiply_blocks<Element>(parts[d % Count], n, left, right);
       }
     }
   }
