@@ -32,7 +32,10 @@ fn samples() -> Vec<(&'static str, Vec<(Entry, TileShape)>)> {
             "family: mma, head_dim: 320/256, mask: causal, split_kv: true",
             vec![(Forward, new(32, 64, 8)), (Decode, new(16, 16, 4))],
         ),
-        ("family: portable, head_dim: 50, mask: causal", vec![(Forward, new(32, 32, 2))]),
+        (
+            "family: portable, head_dim: 50, mask: causal, backward: true",
+            vec![(Forward, new(32, 32, 2)), (DQ, new(32, 32, 2)), (DKv, new(128, 32, 8))],
+        ),
         ("family: portable, head_dim: 50, split_kv: true", vec![(Forward, new(128, 32, 8))]),
     ]
 }
