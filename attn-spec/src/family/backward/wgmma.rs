@@ -4,7 +4,7 @@ use super::{has, sums_d_q};
 use crate::family::resources::{check_accumulators, is_heavy};
 use crate::family::{SharedMemory, Tiles, TmaBox, TmaBoxes, records};
 use crate::tile::require;
-use crate::{BlockSide, Config, Entry, Family, Layout, Tile, TileShape};
+use crate::{BlockSide, Config, Entry, Family, Layout, Mask, Tile, TileShape};
 
 const WARPS: u32 = 12;
 /// The rows of one consumer, which is the height of a `wgmma`.
@@ -54,10 +54,15 @@ fn rows(config: &Config, entry: Entry) -> u32 {
 impl Tiles for WgmmaBackward {
     /// The most streamed positions that registers and shared memory hold, with three stages if those fit too.
     fn default_tile(&self, config: &Config, entry: Entry, room: SharedMemory) -> Option<Tile> {
-        // A wider tile would visit the blocks of two columns of the mask.
-        let is_narrow = config.block_mask == BlockSide::Of64 || is_heavy(config);
-        let streamed = if is_narrow { [64, 32, 128] } else { [128, 64, 32] };
-        let tiles = streamed.into_iter().flat_map(|keys| {
+        // Options take registers, of which a block that owns keys has the fewest to spare. And a wider tile would
+        // visit the blocks of two columns of the mask, or mostly miss a narrow window.
+        let has_options =
+            config.softcap || config.score || config.is_sparse() || config.mask == Mask::Window;
+        let is_narrow = config.block_mask == BlockSide::Of64
+            || is_heavy(config)
+            || (entry == Entry::DKv && has_options);
+        let streamed = [128, 64, 32].into_iter().skip(is_narrow.into());
+        let tiles = streamed.flat_map(|keys| {
             let shape = TileShape::new(rows(config, entry), keys, WARPS);
             [3, 2].map(|kv_stages| self.tile(config, entry, TileShape { kv_stages, ..shape }))
         });
@@ -90,11 +95,7 @@ impl Tiles for WgmmaBackward {
         require(resident_blocks == 1, "one block takes all the registers of an SM")?;
         require(q_stages == 1 && kv_stages >= 2, "`q_stages` is 1, and `kv_stages` at least 2")?;
         require(matches!(keys, 32 | 64 | 128), "`keys` is 32, 64 or 128")?;
-        let halves = if qk == PANEL { 128 } else { 64 };
-        require(
-            !sums_d_q(config, entry) || keys == halves,
-            &format!("the consumers halve a tile of dQ, so `keys` is {halves}"),
-        )?;
+        require(!sums_d_q(config, entry) || keys >= 64, "the product for dQ has 64 queries")?;
         // The scores and dP are held beside the gradients.
         let gradients = if entry == Entry::DQ || shares_rows(config, entry) { qk } else { qk + v };
         check_accumulators(16, gradients + 2 * keys)

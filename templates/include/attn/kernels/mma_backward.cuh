@@ -228,8 +228,9 @@ template <class Config, class Tile, Axis Owned, bool Refines> class MmaBackward 
       }
       await_tiles();
       if constexpr (Block::kSumsDq) {
-        DqSums::add(b_, work_.sequence, {first, head}, {ptx::dynamic_shared_base()}, exchange(),
-                    stage != 0, warp_);
+        DqSums::template add<decltype(boundary)::kValue>(b_, work_.sequence, {first, head},
+                                                         {ptx::dynamic_shared_base()}, exchange(),
+                                                         stage != 0, warp_);
       }
       stage = kStageBytes - stage;
     };

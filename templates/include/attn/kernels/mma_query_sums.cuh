@@ -40,9 +40,11 @@ template <class Config, class Tile, class KTile> class MmaQuerySums {
     }
   }
 
-  // Adds the product for the queries from `first`. A barrier must have followed `share`.
-  static ATTN_DEVICE void add(const BackwardParams& b, const Sequence& sequence, Query first,
-                              KTile k, u32 buffers, u32 buffer, int warp) {
+  // Adds the product for the queries from `first`. A barrier must have followed `share`. Only a
+  // `Boundary` tile may reach past the last query.
+  template <bool Boundary> static ATTN_DEVICE void add(const BackwardParams& b,
+                                                       const Sequence& sequence, Query first,
+                                                       KTile k, u32 buffers, u32 buffer, int warp) {
     const int skipped = warp % kHalves * Product::kWidth, matrix = ptx::lane() / 8;
     const u32 right =
         DsTile{buffers + buffer * DsTile::kBytes}.at(ptx::lane() % 16, skipped / 8 + matrix / 2);
@@ -60,12 +62,16 @@ template <class Config, class Tile, class KTile> class MmaQuerySums {
       u8* to = Sums::locate(b, sequence, first, channel / Sums::kPanelWidth) +
                Sums::offset_of(channel % Sums::kPanelWidth, 0);
       const int queries = sequence.q.len - first.token;
-      for_each_value<Product>([&](int r, int c) {
-        ptx::add_to_if(Product::column_step(c) < queries,
-                       to + Product::column_step(c) * Sums::kRowBytes +
-                           Sums::offset_of(Product::row_step(r), 0),
-                       product.at(r, c));
-      });
+      ATTN_UNROLL
+      for (int c = 0; c < Product::kColumns; ++c) {
+        if (Boundary && Product::column_step(c) >= queries) break;
+        ATTN_UNROLL
+        for (int r = 0; r < Product::kRows; ++r) {
+          ptx::add_to(to + Product::column_step(c) * Sums::kRowBytes +
+                          Sums::offset_of(Product::row_step(r), 0),
+                      product.at(r, c));
+        }
+      }
     }
   }
 

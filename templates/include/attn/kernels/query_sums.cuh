@@ -25,7 +25,9 @@ template <class Config, SumOrder Order> struct QuerySums {
   // The start of a query's row in a panel.
   static ATTN_DEVICE u8* locate(const BackwardParams& b, const Sequence& sequence, Query query,
                                 int panel) {
-    return sequence.locate_query(b.q_sums, query) + panel * b.q_panel_stride;
+    // The constant stride spares a main loop some multiplications.
+    return sequence.locate_query(b.q_sums, {0, query.head}) + panel * b.q_panel_stride +
+           i64(query.token) * kRowBytes;
   }
 
   // The offset in that row of a column of the panel.

@@ -32,14 +32,17 @@ template <class Config, class Tile, Axis Owned, Takes Share> class GradientConsu
   using Strip = Accumulator<16, kStripWidth>;
   using Scores = typename Block::template ScoresOf<Strip>;
 
-  // Consumers with rows of their own halve dQ's tile, whichever way it is longer. Otherwise the
-  // first takes two panels of its channels, and the second the rest.
+  // Consumers with rows of their own halve dQ's product by its queries or its channels; or by its
+  // keys, which doubles the additions, if there are only 64 of each. Otherwise the first takes two
+  // panels of the channels, and the second the rest.
   static constexpr int kPanels = Rings::OwnQkTile::kPanels;
+  static constexpr bool kHalvesKeys = kStreamed == 64 && kPanels == 1;
   using DqSums = WgmmaQuerySums<Config, Tile,
                                 64 * (Share == Takes::all ? 1
                                       : kMakesP           ? 2
-                                                          : kPanels - 2)>;
-  static_assert(!Block::kSumsDq || kStreamed * (Share == Takes::all ? kPanels : 2) == 128);
+                                                          : kPanels - 2),
+                                Tile::kRows / (1 + kHalvesKeys)>;
+  static_assert(!Block::kSumsDq || kStreamed == 64 || (kStreamed == 128 && kPanels == 1));
 
  public:
   ATTN_DEVICE GradientConsumer(const Block& block, int warp) : block_(block), warp_(warp) {}
@@ -255,14 +258,15 @@ template <class Config, class Tile, Axis Owned, Takes Share> class GradientConsu
   // This consumer's part of dQ's tile, as the first panels of dS^T and of K.
   ATTN_DEVICE int d_q_queries() const { return kStreamed > 64 ? index() : 0; }
   ATTN_DEVICE int d_q_channels() const {
-    return Share != Takes::all ? 2 * kMakesDs : kStreamed > 64 ? 0 : index();
+    return Share != Takes::all ? 2 * kMakesDs : kPanels > 1 ? index() : 0;
   }
 
   ATTN_DEVICE void issue_d_q(DqSums& d_q, const Operand& d_weights) {
     const auto tile = Rings::d_scores(d_s_buffer_ ^= 1);
     if constexpr (kMakesDs) DqSums::share(d_weights, tile, tile_row());
     Rings::sync_consumers();
-    d_q.issue(tile, d_q_queries(), rings_.own_qk.acquired(), d_q_channels());
+    d_q.issue(tile, d_q_queries(), rings_.own_qk.acquired(), d_q_channels(),
+              kHalvesKeys ? kConsumerRows * index() : 0);
   }
 
   const Block& block_;

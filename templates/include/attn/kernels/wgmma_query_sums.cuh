@@ -6,9 +6,9 @@
 
 namespace attn {
 
-// One consumer's 64 queries and `Width` channels of it. The sum runs over the keys of both
-// consumers, so dS goes through shared memory, where both operands are read transposed.
-template <class Config, class Tile, int Width> class WgmmaQuerySums {
+// One consumer's 64 queries and `Width` channels of it, summed over `Keys` keys. Warps hold dS by
+// keys, so it goes through shared memory, where both operands are read transposed.
+template <class Config, class Tile, int Width, int Keys> class WgmmaQuerySums {
   using Element = typename Config::Element;
   using Rings = BackwardRings<Config, Tile, Axis::keys>;
   using DsTile = typename Rings::DsTile;
@@ -28,14 +28,16 @@ template <class Config, class Tile, int Width> class WgmmaQuerySums {
     ptx::publish_to_async_proxy();
   }
 
-  // Starts the product for panel `queries` of dS^T, and the channels from panel `channels` of K.
-  ATTN_DEVICE void issue(DsTile d_scores, int queries, KTile k, int channels) {
+  // Starts the product for panel `queries` of dS^T, the channels from panel `channels` of K, and
+  // the keys from `first`.
+  ATTN_DEVICE void issue(DsTile d_scores, int queries, KTile k, int channels, int first) {
     const auto left =
-        ptx::SharedOperand::at(d_scores.base + DsTile::step(0, queries), DsTile::step(0, 1));
-    const auto right = ptx::SharedOperand::at(k.base + KTile::step(0, channels), KTile::step(0, 1));
+        ptx::SharedOperand::at(d_scores.base + DsTile::step(first, queries), DsTile::step(0, 1));
+    const auto right =
+        ptx::SharedOperand::at(k.base + KTile::step(first, channels), KTile::step(0, 1));
     ptx::begin_products();
     ATTN_UNROLL
-    for (int key = 0; key < Tile::kRows; key += 16) {
+    for (int key = 0; key < Keys; key += 16) {
       ptx::Wgmma<Width>::template transpose_by<Element>(
           product_.block[0], left + DsTile::step(key, 0), right + KTile::step(key, 0), key > 0);
     }
@@ -51,16 +53,19 @@ template <class Config, class Tile, int Width> class WgmmaQuerySums {
     const u32 own = Product::row_of(0) * Sums::kRowBytes +
                     Sums::offset_of(Product::column_of(0), first.token + Product::row_of(0));
     if constexpr (Rings::kStagingBytes == 0) {
-      for_each_value<Product>([&](int r, int c) {
-        if (c % 4 != 0) return;
-        const int column = Product::column_step(c);
-        u8* to = Sums::locate(b, sequence, first, channels + column / Sums::kPanelWidth) + own;
-        ptx::add_to_if(Product::row_of(r) < rows,
-                       to + Product::row_step(r) * Sums::kRowBytes +
-                           Sums::offset_of(column % Sums::kPanelWidth, 0),
-                       float4{product_.at(r, c), product_.at(r, c + 1), product_.at(r, c + 2),
-                              product_.at(r, c + 3)});
-      });
+      ATTN_UNROLL
+      for (int r = 0; r < Product::kRows; ++r) {
+        if (Product::row_of(r) >= rows) break;
+        ATTN_UNROLL
+        for (int c = 0; c < Product::kColumns; c += 4) {
+          const int column = Product::column_step(c);
+          u8* to = Sums::locate(b, sequence, first, channels + column / Sums::kPanelWidth) + own;
+          ptx::add_to(to + Product::row_step(r) * Sums::kRowBytes +
+                          Sums::offset_of(column % Sums::kPanelWidth, 0),
+                      float4{product_.at(r, c), product_.at(r, c + 1), product_.at(r, c + 2),
+                             product_.at(r, c + 3)});
+        }
+      }
     } else {
       static_assert(Width == Sums::kPanelWidth);
       finish();

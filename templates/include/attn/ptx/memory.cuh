@@ -78,18 +78,14 @@ ATTN_DEVICE void raise_to(float* address, float value) {
   }
 }
 
-// Adds atomically if `condition` holds, and does not wait. Four at once need sm_90.
-ATTN_DEVICE void add_to_if(bool condition, u8* address, float value) {
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p red.global.add.f32 [%0], %1;\n}" ::"l"(address),
-      "f"(value), "r"(u32(condition)));
+// Adds atomically, and does not wait. Four at once need sm_90.
+ATTN_DEVICE void add_to(u8* address, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(x));
 }
 
-ATTN_DEVICE void add_to_if(bool condition, u8* address, float4 x) {
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.u32 p, %5, 0;\n"
-      "@p red.global.add.v4.f32 [%0], {%1, %2, %3, %4};\n}" ::"l"(address),
-      "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w), "r"(u32(condition)));
+ATTN_DEVICE void add_to(u8* address, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x.x), "f"(x.y),
+               "f"(x.z), "f"(x.w));
 }
 
 ATTN_DEVICE void store_global(u8* address, const Chunk& c) {
