@@ -34,7 +34,23 @@ variants:
     backward: true
     bias_grad: true
     archs: [sm_89]
-  training: { dtype: f16, head_dim: [64, 128], mask: window, layout: varlen, backward: true, archs: [sm_89] }
+  training:
+    dtype: f16
+    head_dim: [64, 128]
+    mask: window
+    layout: varlen
+    backward: true
+    deterministic: [true, false]
+    archs: [sm_89]
+  hopper_training:
+    dtype: f16
+    head_dim: [128, 256]
+    mask: window
+    layout: varlen
+    backward: true
+    deterministic: [true, false]
+    family: wgmma
+    archs: [sm_90]
   sage: { dtype: f16, head_dim: 128, quant: int8_fp8, accum: [fp32+fp16, fp32+fp32], archs: [sm_89] }
   f16_sums: { dtype: f16, head_dim: 64, accum: [fp16, fp16+fp32], archs: [sm_89] }
   fp8: { dtype: [e4m3, mxfp8], out_dtype: [f16, bf16, e4m3], head_dim: 128, split_kv: true, archs: [sm_120] }

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Counts what real workloads cost in the simulator, against what they need. These are not speeds.
 
-  work.py ATTN [GROUP...]     groups: serving, sparse; by default all
+  work.py ATTN [GROUP...]     groups: serving, sparse, training; by default all
 
 native   the share of tensor work that is done by the GPU's fastest instruction for it
 work     tensor operations executed, over those that the visible scores need
@@ -248,7 +248,32 @@ def sparse() -> Iterator[Workload]:
     )
 
 
-GROUPS = {"serving": serving, "sparse": sparse}
+def training() -> Iterator[Workload]:
+    train, step = PLAIN + "128, backward: true", with_gradient(dense(768, 2, 2, 128))
+    yield Workload("backward", "h100", train, step, "wgmma", 1.35)
+    for gpu, native in (("h100", "wgmma"), ("a100", "mma")):
+        yield Workload(
+            "backward in any order", gpu, train + ", deterministic: false", step, native, 1.06
+        )
+    shared = Problem(dense(1024, 32, 1, 64).tensors, 4 * 32 * causal_scores(1024, 1024) * 64)
+    for gpu in ("a100", "h100"):
+        yield Workload(
+            "backward with one KV head",
+            gpu,
+            PLAIN + "64, backward: true, mask: causal",
+            with_gradient(shared),
+            busiest=2.5,
+        )
+    yield Workload(
+        "backward at head dim 512",
+        "l4",
+        PLAIN + "512, backward: true, deterministic: false",
+        with_gradient(dense(256, 1, 1, 512)),
+        work=1.06,
+    )
+
+
+GROUPS = {"serving": serving, "sparse": sparse, "training": training}
 
 
 def write(path: Path, problem: Problem) -> None:

@@ -4,6 +4,7 @@
 
 #![cfg(unix)]
 
+mod backward;
 mod main_loop;
 #[path = "../support/mod.rs"]
 mod support;
@@ -288,29 +289,6 @@ fn fp8_runs_on_each_architectures_own_instruction() {
             "{keys}"
         );
     }
-}
-
-#[test]
-fn the_backward_loops_keep_to_their_figures() {
-    let variant = "dtype: bf16, head_dim: [64, 128], mask: [none, causal], backward: true";
-    for (entry, budgets) in [(Entry::DQ, [3.6, 2.9]), (Entry::DKv, [3.5, 2.8])] {
-        let found = loops(&[variant], "8.0;8.9;12.0", &[entry]);
-        assert_eq!(found.len(), 12);
-        for (kernel, _, main) in found {
-            let tile = kernel.tile_of(entry).unwrap();
-            assert!(
-                main.figures()[0] <= budgets[kernel.config.head_dim.qk as usize / 128],
-                "{}",
-                kernel.name_of(entry)
-            );
-            assert_eq!(
-                main.on_usual_path("MUFU.EX2"),
-                u64::from(tile.rows * tile.keys / tile.threads)
-            );
-        }
-    }
-    let every = "dtype: f16, head_dim: [64, 96, 128], mask: window, layout: varlen, softcap: true, alibi: true, bias: true, dropout: true, backward: true";
-    assert_eq!(loops(&[every], "8.9", &[Entry::Forward, Entry::DQ, Entry::DKv]).len(), 9);
 }
 
 #[test]

@@ -12,6 +12,10 @@ pub(crate) struct MainLoop {
     pub(crate) counts: Value,
     /// The opcodes from its top to its backward branch.
     pub(crate) opcodes: Vec<String>,
+    /// Loads and stores of spilled registers from the entry point's first product to its last, in any loop.
+    pub(crate) spills_among_products: usize,
+    /// The `hot` of each of the entry point's innermost loops, ascending.
+    hots: Vec<f64>,
 }
 
 impl MainLoop {
@@ -26,13 +30,10 @@ impl MainLoop {
             .exits(0)
             .json();
         let kernel = report.as_array().unwrap().iter().find(|kernel| kernel["kernel"] == entry);
-        let counts = kernel.unwrap()["loops"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .min_by_key(|counts| counts["hot_per_mma_eq"].as_f64().map(|hot| (1e3 * hot) as u64))
-            .unwrap()
-            .clone();
+        let mut loops = kernel.unwrap()["loops"].as_array().unwrap().clone();
+        let hot = |counts: &Value| counts["hot_per_mma_eq"].as_f64().unwrap();
+        loops.sort_by(|a, b| hot(a).total_cmp(&hot(b)));
+        let counts = loops[0].clone();
         let listing = Command::new("cuobjdump")
             .args(["-sass", "-fun", entry])
             .arg(cubin)
@@ -51,10 +52,22 @@ impl MainLoop {
             )
         };
         let [start, total] = ["start", "total"].map(|name| counts[name].as_u64().unwrap() as usize);
+        let all: Vec<String> = listing.lines().filter_map(opcode).collect();
+        let is_product = |op: &String| op.contains("MMA");
+        let products =
+            all.iter().position(is_product).unwrap()..all.iter().rposition(is_product).unwrap();
+        let is_spill = |op: &&String| op.starts_with("LDL") || op.starts_with("STL");
         Self {
-            opcodes: listing.lines().filter_map(opcode).skip(start / 16).take(total).collect(),
+            spills_among_products: all[products].iter().filter(is_spill).count(),
+            opcodes: all[start / 16..][..total].to_vec(),
+            hots: loops.iter().map(hot).collect(),
             counts,
         }
+    }
+
+    /// The highest `hot` among the `count` leanest loops.
+    pub(crate) fn hot_of_leanest(&self, count: usize) -> f64 {
+        self.hots[count - 1]
     }
 
     pub(crate) fn figures(&self) -> [f64; 3] {

@@ -39,17 +39,21 @@ fn a_bias_on_all_of_a_rows_keys_changes_no_gradient() {
         })
         .with_starts("cu_seqlens_q", &[0, 30, 150])
         .with_starts("cu_seqlens_kv", &[0, 24, 170]);
-    let with_bias = |bias: f64| {
-        let value = |i: usize| if is_biased(i / keys) { bias } else { 0.0 };
-        (input.clone().with("bias", BF16, &[1, 1, queries, keys], value)).run(PACKED, "l4")
-    };
-    let plain = with_bias(0.0);
-    for bias in [-1e5, -1e7, -1e9, -1e38, 1e20] {
-        let got = with_bias(bias);
-        for name in ["out", "dq", "dk", "dv", "d_bias"] {
-            let error = relative_error(&got(name), &plain(name));
-            // Each run rounds its weights and results to bf16 in its own way.
-            assert!(error < 1.0 / 256.0, "{name} under {bias:e}: {error}");
+    // The slow launches must overwrite what either family and either mode has left.
+    let on_hopper = format!("{PACKED}, family: wgmma, deterministic: false");
+    for (variant, gpu) in [(PACKED, "l4"), (&on_hopper, "h100")] {
+        let with_bias = |bias: f64| {
+            let value = |i: usize| if is_biased(i / keys) { bias } else { 0.0 };
+            (input.clone().with("bias", BF16, &[1, 1, queries, keys], value)).run(variant, gpu)
+        };
+        let plain = with_bias(0.0);
+        for bias in [-1e5, -1e7, -1e9, -1e38, 1e20] {
+            let got = with_bias(bias);
+            for name in ["out", "dq", "dk", "dv", "d_bias"] {
+                let error = relative_error(&got(name), &plain(name));
+                // Each run rounds its weights and results to bf16 in its own way.
+                assert!(error < 1.0 / 256.0, "{name} under {bias:e} on {gpu}: {error}");
+            }
         }
     }
 }

@@ -12,6 +12,7 @@ mod support;
 #[path = "../support/tensors.rs"]
 mod tensors;
 mod tiles;
+mod training;
 mod work;
 
 use std::fs;
