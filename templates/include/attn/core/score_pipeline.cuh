@@ -113,6 +113,9 @@ template <class Config, class Scores> class ScorePipeline {
     }
   }
 
+  // What `finish` multiplies row `r` of a 16-bit kernel's output by. It is 1 without `backward`.
+  ATTN_DEVICE float last_factor(int r) const { return softmax_.last_factor(r); }
+
   // Sets a row to NaN if it sees a key of `walk` whose page is not in the KV cache.
   template <class Walk>
   ATTN_DEVICE void poison_rows_that_lack_pages(RowStats (&stats)[kRows], const Walk walk) const {

@@ -145,10 +145,13 @@ template <class Config, class Scores> class OnlineSoftmax {
 
   // Returns the statistics of row `r`, and brings that row of `output` into their units.
   template <class Output> ATTN_DEVICE RowStats finish(int r, Output& output) const {
-    const Exponent unit = row_[r].unit(true_scale_);
-    const float gain = kHasBases ? ptx::exp2(unit.rest) : 1.f;
-    if constexpr (kHasBases) output.scale_row(r, gain);
-    return {unit.rounded, Scores::row_sum(sum_[r]) * gain};
+    if constexpr (kHasBases) output.scale_row(r, last_factor(r));
+    return {row_[r].unit(true_scale_).rounded, Scores::row_sum(sum_[r]) * last_factor(r)};
+  }
+
+  // What `finish` multiplies row `r` by.
+  ATTN_DEVICE float last_factor(int r) const {
+    return kHasBases ? ptx::exp2(row_[r].unit(true_scale_).rest) : 1.f;
   }
 
   // The base of row `r`, and the statistics of its scores less that base.

@@ -38,8 +38,6 @@ template <class Config, class Tile> class WgmmaWide {
     float of_row[Output::kRows];
   };
   static_assert(Tile::kRows == 64 && Tile::kThreads == 2 * ptx::kWarpgroupSize);
-  // In training the pipeline scales O at the end, and the loader's half does not pass through it.
-  static_assert(!Config::kBackward);
 
   // The places in shared memory. At the end the output leaves through Q's.
   static constexpr u32 kFirstBuffer = QTile::kBytes;
@@ -233,10 +231,18 @@ template <class Config, class Tile> class WgmmaWide {
       }
       ATTN_UNROLL
       for (int r = 0; r < Output::kRows; ++r) mailbox<RowStats>(kWeights, r) = stats[r];
+      if constexpr (Config::kBackward) {
+        mailbox<Factors>(kFactors) = {pipeline_.last_factor(0), pipeline_.last_factor(1)};
+      }
     }
     __syncthreads();
     ATTN_UNROLL
-    for (int r = 0; r < Output::kRows; ++r) stats[r] = mailbox<RowStats>(kWeights, r);
+    for (int r = 0; r < Output::kRows; ++r) {
+      stats[r] = mailbox<RowStats>(kWeights, r);
+      if (Config::kBackward && is_loader()) {
+        output_.scale_row(r, mailbox<Factors>(kFactors).of_row[r]);
+      }
+    }
 
     const Epilogue<Config, Output> epilogue{p_, job_.work, first_row(), first_column()};
     if (!epilogue.finish(output_, stats)) return;
