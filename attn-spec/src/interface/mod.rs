@@ -36,10 +36,10 @@ impl Interface {
     pub fn current() -> Self {
         Self {
             number: Self::CURRENT,
-            parameters: "d22215f5a8358669".into(),
-            workspace: "e88d34f1b188115c".into(),
-            tensor_maps: "6b1aa23a200f41ca".into(),
-            schedule: "7fdaad6c75c39bc3".into(),
+            parameters: "175ddd21665f2d10".into(),
+            workspace: "ed152e8aa4d3d5ce".into(),
+            tensor_maps: "624111fa04900930".into(),
+            schedule: "915677624f368361".into(),
         }
     }
 }

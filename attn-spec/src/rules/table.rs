@@ -269,7 +269,7 @@ fn head_dims() -> Vec<BuiltIn> {
             .explained("320/256 and 576/512 are MLA's absorbed form, which is for decoding")
             .remedy("train MLA in its unabsorbed form, at 192/128", "head_dim=192/128")
             .remedy("use `family: portable`, which is slow", "family=portable")
-            .around("backward=true family=mma head_dim=576/512", "backward=false family=portable head_dim=512"),
+            .around("backward=true family=mma head_dim=576/512", "backward=false family=portable head_dim=512 head_dim=256"),
     ]
 }
 

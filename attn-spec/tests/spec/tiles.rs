@@ -48,7 +48,8 @@ fn no_two_legal_tiles_give_one_name() {
     let mut shapes = Vec::new();
     for (rows, warps) in [(16, 4), (16, 8), (32, 2), (64, 4), (128, 4), (128, 8), (128, 12)] {
         for keys in [32, 64, 128] {
-            for (q, kv, resident_blocks) in [(1, 1, 1), (1, 1, 2), (1, 2, 1), (1, 2, 2), (2, 2, 1)]
+            for (q, kv, resident_blocks) in
+                [(1, 1, 1), (1, 1, 2), (1, 2, 1), (1, 2, 2), (2, 2, 1), (1, 3, 1)]
             {
                 let shape = stages(q, kv, TileShape::new(rows, keys, warps));
                 shapes.push(TileShape { resident_blocks, ..shape });

@@ -23,7 +23,7 @@ use crate::request::{
 use crate::selector::Selector;
 
 /// Between them, these have every entry point and fill every parameter.
-const KERNELS: [&str; 12] = [
+const KERNELS: [&str; 13] = [
     "dtype=bf16 kv_dtype=e4m3 head_dim=128 layout=paged split_kv=true max_logit=true",
     "dtype=f16 head_dim=64 mask=window layout=varlen softmax=learnable softcap=true alibi=true \
      bias=true dropout=true backward=true",
@@ -36,6 +36,7 @@ const KERNELS: [&str; 12] = [
     "dtype=mxfp8 out_dtype=bf16 head_dim=64",
     "dtype=f32 head_dim=300 family=portable",
     "dtype=f16 head_dim=64 layout=padded bool_mask=true block_mask=128 backward=true",
+    "dtype=bf16 head_dim=128 layout=varlen bias=true backward=true bias_grad=true deterministic=false family=wgmma",
     "dtype=f16 head_dim=64 layout=paged visible=true split_kv=true family=wgmma",
 ];
 

@@ -6,7 +6,7 @@ use crate::program::{Extra, MapLayout, Steps};
 use crate::request::{Array, Limits, Request, Role, Splits};
 use crate::{ErrorKind, Result};
 
-const KERNELS: [&str; 11] = [
+const KERNELS: [&str; 12] = [
     "dtype=bf16 head_dim=128 layout=paged split_kv=true",
     "dtype=bf16 head_dim=64 layout=varlen split_kv=true mask=window backward=true",
     "dtype=bf16 head_dim=64 layout=varlen split_kv=true dropout=true",
@@ -17,6 +17,7 @@ const KERNELS: [&str; 11] = [
     "dtype=f16 head_dim=64 layout=padded split_kv=true",
     "dtype=f16 head_dim=64 layout=padded split_kv=true bool_mask=true backward=true",
     "dtype=f16 head_dim=64 layout=varlen block_mask=64 backward=true",
+    "dtype=f16 head_dim=192/128 backward=true deterministic=false",
     "dtype=f16 head_dim=64 layout=paged visible=true split_kv=true",
 ];
 
