@@ -12,9 +12,9 @@ fn the_mma_loops_keep_to_their_figures() {
         format!("{variant}, mask: causal, deterministic: false"),
     );
     for (variant, entry, count, budgets) in [
-        (&both_masks, DQ, 12, [3.6, 2.9]),
-        (&both_masks, DKv, 12, [3.5, 2.8]),
-        (&any_order, DKv, 6, [3.5, 2.9]),
+        (&both_masks, DQ, 12, [3.3, 2.7]),
+        (&both_masks, DKv, 12, [3.3, 2.7]),
+        (&any_order, DKv, 6, [3.5, 3.0]),
     ] {
         let found = loops(&[variant], "8.0;8.9;12.0", &[entry]);
         assert_eq!(found.len(), count);
@@ -39,8 +39,8 @@ fn the_wgmma_loops_keep_to_their_figures() {
     for (dim, budgets) in [
         ("64", [2.2, 2.2, 2.1]),
         ("128", [1.25, 1.5, 1.55]),
-        ("192/128", [1.3, 1.4, 1.5]),
-        ("256", [1.6, 1.0, 1.1]),
+        ("192/128", [1.3, 1.55, 1.5]),
+        ("256", [1.6, 1.05, 1.05]),
     ] {
         let variant = format!(
             "dtype: bf16, head_dim: {dim}, mask: causal, backward: true, family: wgmma, deterministic: [true, false]"

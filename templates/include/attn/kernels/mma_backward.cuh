@@ -88,9 +88,10 @@ template <class Config, class Tile, Axis Owned, bool Refines> class MmaBackward 
         b_(block.b),
         work_(block.work),
         warp_(ptx::warp()),
-        owned_({ptx::dynamic_shared_base()}, tile_row(), slice()),
         by_column_({stages()}, 0, slice()),
-        by_depth_({stages()}, 0, slice()) {}
+        by_depth_({stages()}, 0, slice()),
+        owned_(by_depth_, {ptx::dynamic_shared_base() + QkTile<Tile::kRows>::step(tile_row(), 0)}) {
+  }
 
   static ATTN_DEVICE u32 exchange() { return ptx::dynamic_shared_base() + kSecondOffset; }
   static ATTN_DEVICE u32 stages() { return ptx::dynamic_shared_base() + kOwnedBytes; }
@@ -345,9 +346,9 @@ template <class Config, class Tile, Axis Owned, bool Refines> class MmaBackward 
   const Work& work_;
   const int warp_;
   // A tile of V has the steps of one of K, so these read both.
-  const BlockReader<QkTile<Tile::kRows>, Operand::left, kSlices> owned_;
   const BlockReader<QkTile<kStreamed>, Operand::right_by_column, kSlices> by_column_;
   const BlockReader<QkTile<kStreamed>, Operand::right_by_depth, kSlices> by_depth_;
+  const BlockReader<QkTile<Tile::kRows>, Operand::left, kSlices> owned_;
   Fragments<kQkWidth> own_qk_;
   Fragments<kVWidth> own_v_;
   RowTerms own_terms_[Scores::kRows];

@@ -48,7 +48,8 @@ template <class Config, class Tile, class KTile> class MmaQuerySums {
     const int skipped = warp % kHalves * Product::kWidth, matrix = ptx::lane() / 8;
     const u32 right =
         DsTile{buffers + buffer * DsTile::kBytes}.at(ptx::lane() % 16, skipped / 8 + matrix / 2);
-    first.token += skipped + Product::column_of(0);
+    // Pinned, so that the main loop keeps no running pointer, for which it has no registers.
+    first.token = pin(first.token) + skipped + Product::column_of(0);
     ATTN_UNROLL
     for (int pass = 0; pass < divide_up(kChannelBlocks, kWarps / kHalves); ++pass) {
       const int block = pass * (kWarps / kHalves) + warp / kHalves;

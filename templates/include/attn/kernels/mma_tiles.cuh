@@ -157,6 +157,17 @@ template <class Tile, Operand Part, int Slices = 1> class BlockReader {
     }
   }
 
+  // A left operand has the order of one whose rows run along the sum, and so can share the
+  // registers of its addresses.
+  template <class Other>
+  ATTN_DEVICE BlockReader(const BlockReader<Other, Operand::right_by_depth, Slices>& other,
+                          Tile tile)
+      : place_(place_of(tile)) {
+    static_assert(Part == Operand::left && Other::kPanelRowBytes == Tile::kPanelRowBytes);
+    ATTN_UNROLL
+    for (int i = 0; i < kPanelBlocks; ++i) address_[i] = other.address_[i];
+  }
+
   // Reads the block at (`down`, `across`) of the tile that lies `offset` bytes further on.
   ATTN_DEVICE void read(u32 (&block)[4], int down, int across, u32 offset = 0) const {
     const u32 address = address_[across % kPanelBlocks] + place_ + offset +
@@ -169,6 +180,8 @@ template <class Tile, Operand Part, int Slices = 1> class BlockReader {
   }
 
  private:
+  template <class, Operand, int> friend class BlockReader;
+
   u32 address_[kPanelBlocks];
   u32 place_;
 };
