@@ -133,3 +133,15 @@ def test_gradients_are_deterministic_unless_both_the_call_and_pytorch_allow_othe
     assert ordered < unordered == workspace(flash())
     assert workspace(ours(deterministic=True)) == workspace(flash(deterministic=True)) == ordered
     assert workspace(ours(deterministic=False), True) == workspace(flash(), True) == ordered
+
+
+def test_kept_tiles_serve_a_backward_pass_whose_d_out_repeats_its_rows_on_hopper():
+    inputs, shown = qkv(device="cuda:1", grad=True), torch.rand(20, 33) < 0.7
+    options = {"attn_mask": shown.to("cuda:1")[None, None]}
+    kept = attn_kernels.sort_tiles(*inputs, **options)
+    d_out = randn(2, 1, 4, DIM, device="cuda:1").expand(2, 20, 4, DIM)
+    got = torch.autograd.grad(attention(*inputs, sorted_tiles=kept, **options), inputs, d_out)
+    wide = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    exact = torch.autograd.grad(attend(*wide, visible=shown)[0], wide, d_out.cpu().double())
+    for own, expected in zip(got, exact, strict=True):
+        close(own, expected)

@@ -128,6 +128,10 @@ def run_backward(
     values = tensors, reals, integers
     if state is not None:
         text, values = _seeded(text, values, state)
+    if 0 in d_out.stride():
+        # As after a sum. Hopper would leave rows that repeat to a slower family than the forward
+        # pass's, which any tiles that were kept do not fit.
+        d_out = d_out.contiguous()
     heads = [q, k, v, out, d_out, *gradients[:3]]
     others = dict(zip(call_for(text).learnt, gradients[3:], strict=True))
     rest = [lse, d_lse, others.get("sinks"), others.get("bias")]
