@@ -12,6 +12,9 @@ use super::{Problem, Solution, add_scaled};
 const DEVIATIONS: f64 = 5.0;
 /// The variance of rounding to e4m3, for a value of 1.
 const E4M3_VARIANCE: f64 = 1.0 / (256.0 * 3.0);
+/// Stands for the unbounded error of a score at a jump of the user's function. Unlike infinity, it gives 0 when it
+/// is multiplied by a weight that dropout has cleared.
+const UNBOUNDED: f64 = 1e100;
 
 /// The largest relative error of rounding to `dtype`, and half of its smallest step.
 fn rounding(dtype: Dtype) -> (f64, f64) {
@@ -68,7 +71,7 @@ impl<'a> Model<'a> {
                 return errors;
             }
             // A score that stays this far below the highest has no weight.
-            let after = errors.map(|error| row.through_function(key, error).error);
+            let after = errors.map(|error| row.through_function(key, error).error.min(UNBOUNDED));
             after.map(|error| if key.score + error < row.peak - 100.0 { 0.0 } else { error })
         };
         let worst =
@@ -95,7 +98,8 @@ impl<'a> Model<'a> {
             return [of_cap, 0.0];
         }
         let function = row.through_function(key, self.errors_before_function(row, key)[0]);
-        [of_cap * function.slope.abs() + key.cap_slope * function.slope_error, function.slope_error]
+        let of_function = function.slope_error.min(UNBOUNDED);
+        [of_cap * function.slope.abs() + key.cap_slope * of_function, of_function]
     }
 
     /// The errors of a dot product of Q and K, as shares of the sum of its products' sizes.
