@@ -10,6 +10,7 @@ variants:
   decode: { dtype: f16, head_dim: 64, mask: causal, layout: paged, split_kv: true, max_logit: true }
   latent: { dtype: f16, head_dim: 320/256 }
   training: { dtype: f16, head_dim: 64, mask: causal, backward: true }
+  widest: { dtype: f16, head_dim: 512, backward: true, deterministic: false, family: mma }
   sinks: { dtype: f16, head_dim: 64, layout: varlen, softmax: learnable, bias: true, dropout: true, backward: true, bias_grad: true }
   precise: { dtype: f32, head_dim: 64, family: portable, bias: true, backward: true, deterministic: [true, false] }
   fp8: { dtype: e4m3, out_dtype: [f16, bf16], head_dim: 64 }

@@ -11,6 +11,9 @@ use crate::harness::*;
 #[attention_kernel(variant = "training")]
 struct Training;
 
+#[attention_kernel(variant = "widest")]
+struct Widest;
+
 #[attention_kernel(variant = "sinks")]
 struct Sinks;
 
@@ -31,6 +34,17 @@ fn annotated_and_flash_calls_give_the_references_gradients() {
         &inputs,
     );
     check_gradients(&problem, &flash_attn(q, k, v, 0.125, true).unwrap(), &inputs);
+}
+
+#[test]
+fn the_widest_heads_get_their_gradients_in_five_products() {
+    let tensors =
+        [draw([1, 37, HEADS, 512], 1), draw([1, 70, 2, 512], 2), draw([1, 70, 2, 512], 3)];
+    let (device, problem) = (gpu(), Problem::new(tensors, Mask::None));
+    let inputs = qkv(&problem, &device).map(variable);
+    let [q, k, v] = &inputs;
+    let out = Kernel::<Widest>::load(&device).unwrap().call(q, k, v).run().unwrap();
+    check_gradients(&problem, &out, &inputs);
 }
 
 #[test]
