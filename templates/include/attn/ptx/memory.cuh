@@ -84,8 +84,16 @@ ATTN_DEVICE void add_to(u8* address, float x) {
 }
 
 ATTN_DEVICE void add_to(u8* address, float4 x) {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0
+  // The vector form came with PTX 8.1, in CUDA 12.1.
+  add_to(address, x.x);
+  add_to(address + 4, x.y);
+  add_to(address + 8, x.z);
+  add_to(address + 12, x.w);
+#else
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x.x), "f"(x.y),
                "f"(x.z), "f"(x.w));
+#endif
 }
 
 ATTN_DEVICE void store_global(u8* address, const Chunk& c) {
