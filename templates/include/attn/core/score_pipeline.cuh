@@ -19,6 +19,9 @@ template <class Config, class Scores> class ScorePipeline {
   static constexpr int kRows = Scores::kRows;
   static constexpr int kKeys = Scores::kWidth;
   static constexpr bool kScaled = sizeof(typename Math::Q) == 1;
+  // A thread with one whole row evaluates its masks into bits, while Q K^T is under way.
+  static constexpr bool kMasksAhead =
+      SparseMask<Config>::kIsByElement && Scores::kRowLanes == 1 && kRows == 1;
 
  public:
   // Whether `softmax` calls `rescale` for every tile, as two-level accumulation needs.
@@ -30,6 +33,7 @@ template <class Config, class Scores> class ScorePipeline {
   struct TileInputs {
     typename ScoreMod::Biases biases;
     float key_scale;
+    KeyBits<kKeys> shown;
   };
 
   ATTN_DEVICE ScorePipeline(const Params& p, const Work& work, int first_row)
@@ -50,10 +54,15 @@ template <class Config, class Scores> class ScorePipeline {
   }
 
   // Starts loading the inputs of the tile at `key`. Ahead of Q K^T, the latency is hidden.
-  template <bool Boundary> ATTN_DEVICE TileInputs load_inputs(int key) const {
-    return {
+  template <bool Boundary> ATTN_DEVICE TileInputs load_inputs(int key, bool is_mixed = true) const {
+    TileInputs inputs{
         score_mod_.template load_biases<Boundary>(key),
-        Math::kInt8 ? ptx::read<float>(key_scales_, u32(key) / (kKeys / kKeyScalesPerTile)) : 1.f};
+        Math::kInt8 ? ptx::read<float>(key_scales_, u32(key) / (kKeys / kKeyScalesPerTile)) : 1.f,
+        {}};
+    if constexpr (Boundary && kMasksAhead) {
+      if (is_mixed) inputs.shown = sparse_mask().template shown_keys<kKeys>(query(0), key);
+    }
+    return inputs;
   }
 
   // The address of the bias of this thread's row `r`, for a kernel that fills `TileInputs` itself.
@@ -70,7 +79,9 @@ template <class Config, class Scores> class ScorePipeline {
     score_mod_.apply_function(scores, key);
     const auto query_of = [&](int r) { return query(r); };
     if constexpr (Boundary) mask().apply(scores, query_of, key);
-    if constexpr (Boundary && kSparse<Config>) {
+    if constexpr (Boundary && kMasksAhead) {
+      if (is_mixed) sparse_mask().apply(scores, query_of, key, inputs.shown);
+    } else if constexpr (Boundary && kSparse<Config>) {
       if (is_mixed) sparse_mask().apply(scores, query_of, key);
     }
     if constexpr (kScaled) {

@@ -62,7 +62,7 @@ template <class Config, class Tile> class SoftmaxWarp {
 
   // One step of the main loop: from S to P, for the keys from `key`.
   template <bool Boundary> ATTN_DEVICE void attend_tile(int key, bool is_mixed) {
-    const auto inputs = pipeline_.template load_inputs<Boundary>(key);
+    const auto inputs = pipeline_.template load_inputs<Boundary>(key, is_mixed);
     await_products();
     Scores scores;
     scores.load(block_.scores(tile_));
