@@ -102,6 +102,9 @@ pub(super) fn bulk(inst: &mut Inst) -> Result<Action> {
         }
         false => None,
     };
+    if let Some(mode) = inst.take_any(&["tile::gather4", "tile::scatter4"]) {
+        return Err(format!("`.{mode}` is not simulated"));
+    }
     inst.take("tile");
     if inst.take("prefetch") {
         return super::memory::hint(inst);

@@ -6,6 +6,7 @@ use super::Result;
 use super::atomic::Operation;
 use super::instruction::{Inst, UNKNOWN, run, together};
 use super::types::Type;
+use crate::float::canonical;
 use crate::machine::{Action, Lanes, Members, lanes};
 
 pub(super) fn shuffle(inst: &mut Inst) -> Result<Action> {
@@ -89,14 +90,17 @@ pub(super) fn collective(inst: &mut Inst) -> Result<Action> {
         "redux" => {
             inst.needs_sm(if ty == Type::F32 { 100 } else { 80 })?;
             let operation = inst.take_with(Operation::named).ok_or(UNKNOWN)?;
+            let is_float = ty == Type::F32;
+            let kept = if is_float && inst.take("abs") { 0x7fff_ffff } else { u64::MAX };
+            let keeps_nan = is_float && inst.take("NaN");
             Box::new(move |values, group, _| {
-                (
-                    lanes(group)
-                        .map(|lane| values[lane])
-                        .reduce(|a, b| operation.apply(ty, false, a, b))
-                        .unwrap_or(0),
-                    false,
-                )
+                let inputs = || lanes(group).map(|lane| values[lane] & kept);
+                let result = match keeps_nan && inputs().any(|x| f32::from_bits(x as u32).is_nan())
+                {
+                    true => canonical(f32::NAN).into(),
+                    false => inputs().reduce(|a, b| operation.apply(ty, false, a, b)).unwrap_or(0),
+                };
+                (result, false)
             })
         }
         _ => {

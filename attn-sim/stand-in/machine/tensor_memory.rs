@@ -31,6 +31,7 @@ pub(crate) struct Region {
 struct History {
     /// `None` outside every allocation.
     write: Option<Use>,
+    /// Those since the write, and other warps' stores of the same values.
     reads: Vec<Use>,
 }
 
@@ -148,6 +149,28 @@ impl Step<'_, '_> {
         Ok(())
     }
 
+    /// Whether another warp has stored to all of `region`, and nothing has read it since.
+    pub(crate) fn is_fresh_from_another_warp(&self, region: &Region) -> bool {
+        let is_theirs =
+            |one: &Use| one.operation == Operation::Store && one.thread / 32 != self.warp;
+        let is_fresh = |history: &History| {
+            history.write.as_ref().is_some_and(is_theirs) && history.reads.iter().all(is_theirs)
+        };
+        super::lanes(region.bands.into()).all(|band| {
+            let histories = self.block.tensor_memory.histories[band].get(region.columns.clone());
+            histories.is_some_and(|all| all.iter().all(is_fresh))
+        })
+    }
+
+    /// Records a store that changes no cell. Like a read, it matters only to the next write.
+    pub(crate) fn repeat_store(&mut self, by: Use, region: &Region) {
+        for band in super::lanes(region.bands.into()) {
+            for history in &mut self.block.tensor_memory.histories[band][region.columns.clone()] {
+                history.reads.push(by);
+            }
+        }
+    }
+
     fn check_uses(&self, by: Use, region: &Region) -> Result<(), Fault> {
         let mut allowed = None;
         for band in super::lanes(region.bands.into()) {
@@ -166,9 +189,9 @@ impl Step<'_, '_> {
                     )));
                 };
                 // The reads followed the write, so what follows them does too.
-                let follows_reads = by.operation.writes() && !reads.is_empty();
-                for earlier in if follows_reads { &reads[..] } else { std::slice::from_ref(write) }
-                {
+                let reads = if by.operation.writes() { &reads[..] } else { &[] };
+                let follows_a_read = reads.iter().any(|one| !one.operation.writes());
+                for earlier in reads.iter().chain((!follows_a_read).then_some(write)) {
                     if allowed != Some(earlier) {
                         self.check_order(earlier, &by).map_err(fault)?;
                         allowed = Some(earlier);

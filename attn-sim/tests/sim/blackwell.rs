@@ -108,6 +108,19 @@ planted! {
         BEGIN; mov.u32 r1, r10;
         +> mov.u32 r1, r11;
         !> mov.u32 r11, r1; LOAD; LOADED; END;"
+    a_store_to_the_lanes_of_another_warp: OUTSIDE by 32 saying "warp 1 has only lanes 32 to 63" in "
+        BEGIN; mov.u32 r1, r10;
+        +> mov.u32 r1, r11;
+        !> mov.u32 r11, r1; STORE; STORED; END;"
+    halves_of_a_store_that_disagree: UNDEFINED by 32 saying "give one cell different values" in "
+        BEGIN;
+        +> and.b32 t, t, 15;
+        !> tcgen05.st.sync.aligned.16x32bx2.x1.b32 [r11], 0, {t}; STORED; END;"
+    scales_overwritten_under_their_product: EARLY by 96 saying "which thread 0 reads" in "
+        BEGIN; and.b32 t, t, 31; STORE; STORED; SYNC;
+        @p0 tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale [r10 + 8], d0, d0, 0x08820000, [r10], [r10], 0; COMMIT; SYNC;
+        +> WAIT; AFTER;
+        !> STORE; STORED; END;"
     a_load_before_the_wait_for_a_store: EARLY by 32 saying "no tcgen05.wait::st since" in "
         BEGIN; STORE;
         +> STORED;
@@ -235,6 +248,20 @@ fn only_a_foreign_kernel_with_no_fence_at_all_is_excused_from_fences() {
         assert!(named("attn_tcgen05_f16_d64_sm_100a").is_err());
     });
     outcome.inspect(|outcome| assert!(outcome.messages.contains(UNFENCED), "{}", outcome.messages));
+}
+
+/// Warps 0 and 4 reach the same lanes.
+#[test]
+fn two_warps_may_store_to_a_cell_at_once_only_if_they_agree_and_both_wait() {
+    let outcome = Machine::with("b200").run_test(|| {
+        for (mask, wait, is_sound) in [(127, "", true), (255, "", false), (127, "@p3", false)] {
+            let ptx = blackwell(&format!(
+                "ALLOCATE 64; SYNC; ADDRESS; setp.lt.u32 p3, t, 128; and.b32 t, t, {mask}; STORE; {wait} STORED; END;"
+            ));
+            assert_eq!(launch(&ptx, 1, 256).is_ok(), is_sound, "{mask} {wait}");
+        }
+    });
+    outcome.inspect(|outcome| assert_eq!(outcome.messages.matches(EARLY).count(), 2));
 }
 
 /// The heart of FlashAttention-4: the next scores go over the weights with no wait, and the one commit vouches

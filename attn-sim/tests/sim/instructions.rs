@@ -261,6 +261,19 @@ fn across_a_warp() {
 }
 
 #[test]
+fn float_reductions_across_a_warp() {
+    let of_lanes = |modifiers: &str| {
+        format!(
+            "cvt.rn.f32.u32 r1, t; sub.f32 r1, r1, 0f41a00000; setp.eq.u32 p0, t, 9; @p0 mov.b32 r1, 0x7fc00001; \
+             redux.sync.max{modifiers}.f32 r0, r1, -1;"
+        )
+    };
+    let cases = [("", 11f32.to_bits()), (".abs", 20f32.to_bits()), (".NaN", 0x7fff_ffff)]
+        .map(|(modifiers, answer)| (of_lanes(modifiers), answer));
+    check_on("sm_100a", &cases.each_ref().map(|(body, answer)| (body.as_str(), *answer)));
+}
+
+#[test]
 fn functions_and_module_variables() {
     let prelude = ".address_size 64
         .const .align 4 .u32 table[3] = {10, 20, 30};

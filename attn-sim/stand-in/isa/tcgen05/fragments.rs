@@ -7,7 +7,7 @@ use crate::isa::Result;
 use crate::isa::float::pick;
 use crate::isa::instruction::{Inst, Source, UNKNOWN, immediate};
 use crate::isa::types::Type;
-use crate::machine::{Action, BAND, FaultKind, Operation, Reg, Region, Step, each_lane};
+use crate::machine::{Action, BAND, Column, FaultKind, Operation, Reg, Region, Step, each_lane};
 
 /// The upper half of a cell that holds 16 bits. The manual leaves it open, so it is made to show.
 pub(super) const UNUSED_HALF: u32 = 0xffff_0000;
@@ -55,10 +55,10 @@ impl Fragment {
         (lane, (column << usize::from(self.is_packed)) + self.split * (t / 16))
     }
 
-    /// Touches its cells, and gives the lane and the column of its address.
-    fn touch(&self, step: &mut Step, operation: Operation) -> Checked<(usize, usize)> {
+    /// The lane and the column of its address.
+    fn origin(&self, step: &mut Step) -> Checked<(usize, usize)> {
         let (lane, column) = lane_and_column(uniform(&self.address.read(step), "addresses")?);
-        let (own, height) = (step.warp % 4 * 32, if self.shape == Shape::S32x32 { 32 } else { 16 });
+        let (own, height) = (step.warp % 4 * 32, self.height());
         if lane < own || lane + height > own + 32 {
             let problem = format!(
                 "it uses lanes {lane} to {} of tensor memory, and warp {} has only lanes {own} to {}",
@@ -70,16 +70,53 @@ impl Fragment {
         } else if !lane.is_multiple_of(BAND) {
             return Err(FaultKind::NotSimulated.at(0, format!("lane {lane} is no multiple of 16")));
         }
-        let (by, bands) = (step.tensor_use(0, operation), (height as u8 / 8 - 1) << (lane / BAND));
-        let region = |first: usize| Region { columns: first..first + self.columns, bands };
-        step.touch(by, &region(column))?;
-        if self.shape == Shape::S16x32Twice {
-            if operation == Operation::Store && self.split < self.columns {
-                return Err(FaultKind::Misuse.at(0, "its two halves overlap"));
-            }
-            step.touch(by, &region(column + self.split))?;
-        }
         Ok((lane, column))
+    }
+
+    fn height(&self) -> usize {
+        if self.shape == Shape::S32x32 { 32 } else { 16 }
+    }
+
+    /// Triton gives `16x32bx2` the same cells twice, where threads 16 to 31 repeat the others.
+    fn has_overlapping_halves(&self) -> bool {
+        self.shape == Shape::S16x32Twice && self.split < self.columns
+    }
+
+    /// Its cells, each of them once.
+    fn regions(&self, (lane, column): (usize, usize)) -> impl Iterator<Item = Region> + use<> {
+        let bands = (self.height() as u8 / 8 - 1) << (lane / BAND);
+        let (end, second) = (column + self.columns, column + self.split);
+        let halves = [column..end, end.max(second)..second + self.columns];
+        halves
+            .into_iter()
+            .filter(|half| !half.is_empty())
+            .map(move |columns| Region { columns, bands })
+    }
+
+    /// Whether its cells already hold what its registers would store.
+    fn is_in_place(&self, step: &mut Step, (first, column): (usize, usize)) -> bool {
+        let (columns, registers) = step.tensor_memory();
+        self.registers
+            .iter()
+            .enumerate()
+            .all(|(i, &reg)| *registers.words(reg) == self.gather(&columns[column..], first, i))
+    }
+
+    /// What a load gives each thread in its register `i`, from the lane `first` of `columns`.
+    #[inline(always)]
+    fn gather(&self, columns: &[Column], first: usize, i: usize) -> [u32; 32] {
+        if self.is_plain() {
+            return columns[i].as_chunks().0[first / 32];
+        }
+        each_lane(|t| {
+            let (lane, column) = self.place(t, i);
+            let cell = |column: usize| columns[column][first + lane];
+            if self.is_packed {
+                cell(column + 1) << 16 | cell(column) & 0xffff
+            } else {
+                cell(column)
+            }
+        })
     }
 
     fn is_plain(&self) -> bool {
@@ -87,29 +124,35 @@ impl Fragment {
     }
 
     fn load(&self, step: &mut Step) -> Checked<()> {
-        let (first, column) = self.touch(step, Operation::Load)?;
+        let origin @ (first, column) = self.origin(step)?;
+        let by = step.tensor_use(0, Operation::Load);
+        self.regions(origin).try_for_each(|region| step.touch(by, &region))?;
         let (columns, registers) = step.tensor_memory();
-        let columns = &columns[column..];
         for (i, &reg) in self.registers.iter().enumerate() {
-            let words = match self.is_plain() {
-                true => columns[i].as_chunks().0[first / 32],
-                false => each_lane(|t| {
-                    let (lane, column) = self.place(t, i);
-                    let cell = |column: usize| columns[column][first + lane];
-                    if self.is_packed {
-                        cell(column + 1) << 16 | cell(column) & 0xffff
-                    } else {
-                        cell(column)
-                    }
-                }),
-            };
-            registers.write_words(reg, &words, u32::MAX);
+            registers.write_words(reg, &self.gather(&columns[column..], first, i), u32::MAX);
         }
         Ok(())
     }
 
     fn store(&self, step: &mut Step) -> Checked<()> {
-        let (first, column) = self.touch(step, Operation::Store)?;
+        let origin = self.origin(step)?;
+        let by = step.tensor_use(0, Operation::Store);
+        // Triton lets two warpgroups store the same scales at once.
+        if self.regions(origin).all(|region| step.is_fresh_from_another_warp(&region))
+            && self.is_in_place(step, origin)
+        {
+            self.regions(origin).for_each(|region| step.repeat_store(by, &region));
+            return Ok(());
+        }
+        self.regions(origin).try_for_each(|region| step.touch(by, &region))?;
+        self.scatter(step, origin);
+        if self.has_overlapping_halves() && !self.is_in_place(step, origin) {
+            return Err(FaultKind::Misuse.at(0, "its two halves give one cell different values"));
+        }
+        Ok(())
+    }
+
+    fn scatter(&self, step: &mut Step, (first, column): (usize, usize)) {
         let (columns, registers) = step.tensor_memory();
         let columns = &mut columns[column..];
         for (i, &reg) in self.registers.iter().enumerate() {
@@ -126,7 +169,6 @@ impl Fragment {
                 }
             }
         }
-        Ok(())
     }
 }
 
