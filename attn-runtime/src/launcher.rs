@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use attn_spec::params::{Params, TensorMap};
-use attn_spec::{Entry, Kernel, Version};
+use attn_spec::{Entry, Kernel};
 use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 use cudarc::driver::{CudaContext, CudaFunction, DriverError, result, sys};
 use cudarc::nvrtc::Ptx;
@@ -43,7 +43,6 @@ pub(crate) struct Launcher<'a> {
     kernel: &'a Kernel,
     functions: &'a Functions,
     stream: Stream<'a>,
-    driver: Version,
 }
 
 impl<'a> Launcher<'a> {
@@ -55,10 +54,9 @@ impl<'a> Launcher<'a> {
         kernel: &'a Kernel,
         functions: &'a Functions,
         stream: Stream<'a>,
-        driver: Version,
     ) -> Result<Self> {
         stream.context().bind_to_thread()?;
-        Ok(Self { kernel, functions, stream, driver })
+        Ok(Self { kernel, functions, stream })
     }
 
     /// `arguments` point at the structs that `entry` takes. The driver reads as many as it declares.
@@ -125,6 +123,6 @@ impl Steps for Launcher<'_> {
     }
 
     fn encode(&mut self, layout: &MapLayout) -> Result<TensorMap> {
-        tensor_map::encode(layout, self.driver)
+        tensor_map::encode(layout)
     }
 }

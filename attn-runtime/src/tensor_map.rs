@@ -2,7 +2,6 @@
 
 use std::sync::LazyLock;
 
-use attn_spec::Version;
 use attn_spec::params::TensorMap;
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::CUresult;
@@ -41,7 +40,7 @@ static ENCODE_TILED: LazyLock<Option<EncodeTiled>> = LazyLock::new(|| {
     symbol.ok().map(|function| *function)
 });
 
-pub(crate) fn encode(layout: &MapLayout, driver: Version) -> Result<TensorMap> {
+pub(crate) fn encode(layout: &MapLayout) -> Result<TensorMap> {
     let failed = |status| Error::driver("encoding a tensor map", status);
     let encode = ENCODE_TILED.ok_or_else(|| failed(DriverError(CUresult::CUDA_ERROR_NOT_FOUND)))?;
     let mut map = TensorMap::default();
@@ -64,13 +63,14 @@ pub(crate) fn encode(layout: &MapLayout, driver: Version) -> Result<TensorMap> {
         )
     };
     status.result().map_err(failed)?;
-    Ok(mend(map, layout.span_bytes, driver))
+    Ok(mend(map, layout.span_bytes))
 }
 
-/// Drivers up to CUDA 13.1 set a bit that is wrong for a tensor under 128 KiB. Triton's launcher clears
-/// it in the same way.
-fn mend(mut map: TensorMap, bytes: u64, driver: Version) -> TensorMap {
-    if driver <= Version::new(13, 1, 0) && bytes < 128 << 10 {
+/// Bit 85 lets TMA touch the 128 KiB from a map's base when a box is out of bounds, which can fault on Blackwell.
+/// Drivers up to CUDA 13.1 set it for smaller tensors too, and CUTLASS and Triton clear it as here. No driver can
+/// tell a packed tensor's size, since its map declares huge axes.
+fn mend(mut map: TensorMap, bytes: u64) -> TensorMap {
+    if bytes < 128 << 10 {
         map.0[1] &= !(1 << 21);
     }
     map
@@ -81,12 +81,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_small_tensors_under_older_drivers_are_mended() {
-        let cleared =
-            |bytes, minor| !mend(TensorMap([u64::MAX; 16]), bytes, Version::new(13, minor, 0)).0[1];
-        assert_eq!(
-            [cleared(131_071, 1), cleared(131_072, 1), cleared(131_071, 2)],
-            [1 << 21, 0, 0]
-        );
+    fn only_small_tensors_are_mended() {
+        let cleared = |bytes| !mend(TensorMap([u64::MAX; 16]), bytes).0[1];
+        assert_eq!([cleared(131_071), cleared(131_072)], [1 << 21, 0]);
     }
 }

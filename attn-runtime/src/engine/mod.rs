@@ -196,6 +196,6 @@ impl Engine {
         }
         let functions = self.modules.load(choice, &self.images)?;
         // SAFETY: passed on to the caller.
-        unsafe { Launcher::new(&choice.kernel, functions, stream, self.selector.device.driver) }
+        unsafe { Launcher::new(&choice.kernel, functions, stream) }
     }
 }
