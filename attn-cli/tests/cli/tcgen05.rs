@@ -71,10 +71,11 @@ fn sparse_masks_and_score_options_agree_with_the_reference() {
         "version: 1\nvariants:
   tensors: { family: tcgen05, dtype: e4m3, out_dtype: e4m3, head_dim: 192/128, layout: varlen, bool_mask: true, max_logit: true }
   blocks: { family: tcgen05, dtype: bf16, head_dim: 128, mask: window, layout: paged, block_mask: 128, softcap: true }
+  mla: { family: tcgen05, dtype: mxfp8, out_dtype: bf16, head_dim: 192/128, mask: causal }
   functions: { family: tcgen05, dtype: f16, head_dim: 64, alibi: true, visible: key % 3 != query % 2, score: score * 0.5 + 1.0 }",
     );
     let done = scratch.attn("sim --gpu b200 --seed 1 -- attn selftest").exits(0);
-    assert_eq!(done.prints("3 passed, 0 failed").out.matches("  6 shapes, within").count(), 3);
+    assert_eq!(done.prints("4 passed, 0 failed").out.matches("  6 shapes, within").count(), 4);
 }
 
 #[test]

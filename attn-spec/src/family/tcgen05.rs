@@ -13,7 +13,7 @@ use crate::{
 /// The rows of one query tile, which are the lanes of tensor memory.
 const QUERY_TILE_ROWS: u32 = 128;
 const TENSOR_MEMORY_COLUMNS: u32 = 512;
-/// The columns in which a query tile keeps the block scales of Q, K, P and V.
+/// The columns in which a query tile keeps the block scales of Q, K, P and V, for each 128 of Q's head dim.
 const SCALE_COLUMNS: u32 = 16;
 /// The two mbarriers of each stage: full and empty.
 const BARRIER_BYTES: u32 = 16;
@@ -120,7 +120,8 @@ impl Tiles for Tcgen05 {
         require(q_stages == 1, "a block loads its Q once")?;
         require(kv_stages >= 2, "K is loaded a tile ahead of V, which takes at least 2 stages")?;
         require(matches!(keys, 64 | 128), "a tile has 64 or 128 keys")?;
-        let scales = if config.dtype == Dtype::Mxfp8 { SCALE_COLUMNS } else { 0 };
+        let groups = config.head_dim.qk.div_ceil(128);
+        let scales = if config.dtype == Dtype::Mxfp8 { groups * SCALE_COLUMNS } else { 0 };
         require(
             query_tiles(rows) * (keys + config.head_dim.v + scales) <= TENSOR_MEMORY_COLUMNS,
             "its scores, outputs and block scales must fit in the 512 columns of tensor memory",

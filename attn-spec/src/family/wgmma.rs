@@ -80,7 +80,7 @@ impl Design for Wgmma {
             let has_maps =
                 [is(Key::Family, "wgmma tcgen05"), between(Quantity::WidestDim, "<=256")];
             rule(id, [&has_maps, when].concat()).remedy(
-                "leave such a call to the mma kernel, as `family: auto` does",
+                "make the tensor contiguous, or leave such a call to an mma kernel, as `family: auto` does where it has one",
                 "family=auto",
             )
         };

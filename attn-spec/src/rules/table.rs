@@ -158,7 +158,7 @@ fn instructions() -> Vec<BuiltIn> {
         .explained(
             "only sm_120 and sm_121 have an `mma.sync` that applies a scale to each block of 32",
         )
-        .remedy("limit the variant with `archs: [sm_100, sm_120]`, and leave `family` at `auto`", "arch=12.0f")
+        .remedy("limit the variant with `archs: [sm_100, sm_103, sm_110, sm_120, sm_121]`, and leave `family` at `auto`", "arch=12.0f")
         .examples(
             ["dtype=mxfp8 family=mma arch=10.0a"],
             [
@@ -192,7 +192,7 @@ fn nvfp4() -> Vec<BuiltIn> {
             )
             .explained("only sm_120 and sm_121 have an `mma.sync` on FP4, from CUDA 12.8 on")
             .remedy("add `otherwise: [{ quant: int8_f16 }]`", "quant=int8_f16")
-            .remedy("limit the variant with `archs: [sm_120]`", "arch=12.0f")
+            .remedy("limit the variant with `archs: [sm_120, sm_121]`", "arch=12.0f")
             .examples(
                 ["quant=nvfp4 arch=10.0a"],
                 ["quant=nvfp4 arch=12.0f", "quant=int8_f16 arch=10.0a"],
@@ -202,7 +202,7 @@ fn nvfp4() -> Vec<BuiltIn> {
             .explained(
                 "an FP4 MMA sums over 64 channels, and attn has kernels for one and two of those",
             )
-            .remedy("pad the heads with zeros", "pad_to=64 | pad_to=128")
+            .remedy("pad narrower heads with zeros", "pad_to=64 | pad_to=128")
             .remedy("add `otherwise: [{ quant: none }]`", "quant=none")
             .around("quant=nvfp4 head_dim=96", "quant=int8_f16 head_dim=128"),
         rule("accum-for-nvfp4", [fp4(), is_not(Accum, "fp32")])
@@ -317,13 +317,13 @@ fn head_dims() -> Vec<BuiltIn> {
             .explained("the kernels for the widest heads take only 16-bit queries")
             .remedy("use f16 or bf16 queries with `kv_dtype: e4m3`", "dtype=f16 kv_dtype=e4m3 | dtype=bf16 kv_dtype=e4m3")
             .around("dtype=e4m3 head_dim=512", "dtype=f16 head_dim=256"),
-        rule("mxfp8-head-dim", [is(Dtype, "mxfp8"), is_not(HeadDim, "64 128")])
-            .because("mxfp8 takes the head dims 64 and 128, and this is {head_dim}")
-            .explained("attn has block-scaled kernels for those two only")
-            .remedy("pad the heads with zeros", "pad_to=64 | pad_to=128")
+        rule("mxfp8-head-dim", [is(Dtype, "mxfp8"), is_not(HeadDim, "64 128"), is_not(Key::Family, "tcgen05")])
+            .because("mxfp8 takes the head dims 64 and 128, and only on tcgen05 also 192/128; this is {head_dim}")
+            .explained("attn has block-scaled `mma.sync` kernels for those two only")
+            .remedy("pad narrower heads with zeros", "pad_to=64 | pad_to=128")
             .remedy("use `dtype: e4m3`", "dtype=e4m3")
-            .around("dtype=mxfp8 head_dim=96", "dtype=e4m3 head_dim=128"),
-        rule("quant-head-dim-too-wide", [is_not(Quant, "none"), between(WidestDim, ">256")])
+            .around("dtype=mxfp8 head_dim=96 family=mma", "dtype=e4m3 head_dim=128 family=tcgen05"),
+        rule("quant-head-dim-too-wide", [is(Quant, "int8_f16 int8_fp8"), between(WidestDim, ">256")])
             .because("`quant: {quant}` takes head dims up to 256, and this is {head_dim}")
             .explained("the kernels read a sum of int8 products as the low bits of a float, which hold that of 256 channels")
             .remedy("add `otherwise: [{ quant: none, accum: fp32 }]`", "quant=none accum=fp32")
@@ -410,7 +410,7 @@ fn options() -> Vec<BuiltIn> {
         clash(
             "mxfp8-layout",
             [(Dtype, "mxfp8"), (Layout, "varlen paged padded")],
-            "a block of V's scales would span sequences",
+            "a scale of V covers 32 tokens, and attn has a layout for those only in dense batches",
         )
         .remedy("use `layout: dense`", "layout=dense")
         .remedy("`dtype: e4m3`", "dtype=e4m3"),

@@ -168,8 +168,8 @@ impl Trial {
         }
         let mut v =
             draw(random, config.kv_dtype, [batch, kv_len, kv_heads, v_dim], of_v, [1, 32, 1, 1]);
-        // In latent attention, V is the start of K.
-        if qk_dim > v_dim && round % 2 == 1 {
+        // In latent attention, V is the start of K. In mxfp8 their blocks run along different axes.
+        if qk_dim > v_dim && round % 2 == 1 && config.dtype != Dtype::Mxfp8 {
             let start_of =
                 |k: &Tensor| Tensor::from_fn(v.real.shape, |[b, s, h, d]| k.row(b, s, h)[d]);
             v = Drawn {

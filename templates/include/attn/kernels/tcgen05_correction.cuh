@@ -20,10 +20,9 @@ template <class Config, class Tile> class CorrectionWarp {
     const TensorScales<Config, Tile> scales{p_, work_};
     for_each_query_tile<Tile>(work_, [&](int tile) {
       if constexpr (kHasScales) {
-        ptx::store_columns(block_.scales(tile, Block::kOfQ), scales.of_q(tile).column);
-        ptx::store_columns(block_.scales(tile, Block::kOfK),
-                           scales.of_k(Walk::start_of(walk.first())).column);
-        ptx::store_columns(block_.scales(tile, Block::kOfP), scales.of_p().column);
+        scales.of_q(tile).store(block_, tile, Block::kOfQ);
+        scales.of_k(Walk::start_of(walk.first())).store(block_, tile, Block::kOfK);
+        scales.of_p().store(block_, tile, Block::kOfP);
       }
       pass_on(tile);
     });
@@ -32,7 +31,8 @@ template <class Config, class Tile> class CorrectionWarp {
     ATTN_NO_UNROLL
     for (auto keys = walk.first(); walk.has(keys); parity ^= 1) {
       const auto next = walk.next(keys);
-      typename TensorScales<Config, Tile>::Cells of_v, of_next_k;
+      typename TensorScales<Config, Tile>::PvCells of_v;
+      typename TensorScales<Config, Tile>::QkCells of_next_k;
       if constexpr (kHasScales) {
         of_v = scales.of_v(Walk::start_of(keys));
         of_next_k = scales.of_k(Walk::start_of(next));
@@ -44,8 +44,8 @@ template <class Config, class Tile> class CorrectionWarp {
         // The first P V replaces O.
         if (ptx::any_lane(factor != 1.f) && !walk.is_first(keys)) rescale(tile, factor);
         if constexpr (kHasScales) {
-          ptx::store_columns(block_.scales(tile, Block::kOfV), of_v.column);
-          ptx::store_columns(block_.scales(tile, Block::kOfK), of_next_k.column);
+          of_v.store(block_, tile, Block::kOfV);
+          of_next_k.store(block_, tile, Block::kOfK);
         }
         pass_on(tile);
       });

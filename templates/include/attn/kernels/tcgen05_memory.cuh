@@ -57,6 +57,9 @@ template <class Config, class Tile> class TensorBlock {
   // The operands that have block scales, and the columns that each one's take.
   enum Scaled { kOfQ, kOfK, kOfP, kOfV, kScaledOperands };
   static constexpr int kScaleColumns = 4;
+  // A cell has the scales of four blocks, so a wider head of Q and K has several groups of columns.
+  static constexpr int kCellBlocks = 4;
+  static constexpr int kScaleGroups = (Config::kQkDim / 32 + kCellBlocks - 1) / kCellBlocks;
 
  private:
   using KRing = Ring<KTile, Tile::kKvStages>;
@@ -74,8 +77,9 @@ template <class Config, class Tile> class TensorBlock {
   // The columns of tensor memory hold every S, then every O, and then the block scales.
   static constexpr int kOutputsAt = kQueryTiles * Tile::kKeys;
   static constexpr int kScalesAt = kOutputsAt + kQueryTiles * Config::kVDim;
+  static constexpr int kGroupColumns = kScaledOperands * kScaleColumns;
   static constexpr int kUsedColumns =
-      kScalesAt + Arithmetic<Config>::kBlockScaled * kQueryTiles * kScaledOperands * kScaleColumns;
+      kScalesAt + Arithmetic<Config>::kBlockScaled * kQueryTiles * kScaleGroups * kGroupColumns;
   static_assert(kUsedColumns <= 512);
   static constexpr int kColumns = kUsedColumns <= 128 ? 128 : kUsedColumns <= 256 ? 256 : 512;
 
@@ -115,8 +119,9 @@ template <class Config, class Tile> class TensorBlock {
   // P takes the place of the first columns of S.
   ATTN_DEVICE u32 scores(int tile) const { return columns_ + tile * Tile::kKeys; }
   ATTN_DEVICE u32 output(int tile) const { return columns_ + kOutputsAt + tile * Config::kVDim; }
-  ATTN_DEVICE u32 scales(int tile, Scaled operand) const {
-    return columns_ + kScalesAt + (tile * kScaledOperands + operand) * kScaleColumns;
+  ATTN_DEVICE u32 scales(int tile, Scaled operand, int group = 0) const {
+    return columns_ + kScalesAt + (tile * kScaleGroups + group) * kGroupColumns +
+           operand * kScaleColumns;
   }
 
   static ATTN_DEVICE QTile q(int tile) { return {shared(kQAt + tile * QTile::kBytes)}; }

@@ -58,12 +58,16 @@ template <class Config, class Tile> class TensorProducts {
 
   // S = Q K^T
   ATTN_DEVICE void multiply_qk(int tile, KTile k) const {
-    ptx::ScaleCells scales{block_.scales(tile, Block::kOfQ), block_.scales(tile, Block::kOfK), 0};
+    int step = 0;
     for_each_depth(Block::q(tile), k, [&](auto left, auto right, bool adds) {
+      const int group = step / Block::kCellBlocks;
+      const ptx::ScaleCells scales{block_.scales(tile, Block::kOfQ, group),
+                                   block_.scales(tile, Block::kOfK, group),
+                                   step % Block::kCellBlocks};
       ptx::TensorMma<Element, Tile::kKeys>::by_transpose(
           block_.scores(tile), ptx::matrix_descriptor<KTile::kPanelRowBytes>(left),
           ptx::matrix_descriptor<KTile::kPanelRowBytes>(right), scales, adds);
-      ++scales.byte;
+      ++step;
     });
   }
 
