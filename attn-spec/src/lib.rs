@@ -42,7 +42,8 @@ pub use kernel::Kernel;
 pub use manifest::{Artifact, Form, Manifest, Resources, images};
 pub use options::{Config, Effect, Key};
 pub use plan::{
-    Candidate, Cell, Name, Outcome, Plan, Refusals, Skipped, Stale, Status, pack_guards,
+    Candidate, Cell, Name, ORDERING_IDS, Outcome, Plan, Refusals, Skipped, Stale, Status,
+    pack_guards,
 };
 pub use text::ParseError;
 pub use tile::{Tile, TileShape};

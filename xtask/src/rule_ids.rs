@@ -40,7 +40,8 @@ fn read() -> Result<String> {
 
 fn in_use() -> BTreeSet<&'static str> {
     let of_cudnn = cudnn::rules().iter().map(|(entry, _)| entry);
-    built_in().iter().chain(preferences()).chain(of_cudnn).map(|entry| &*entry.rule.id).collect()
+    let entries = built_in().iter().chain(preferences()).chain(of_cudnn);
+    entries.map(|entry| &*entry.rule.id).chain(attn_spec::ORDERING_IDS).collect()
 }
 
 /// The ids in use that `listing` lacks. Fails if they break what it promises.

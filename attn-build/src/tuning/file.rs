@@ -122,6 +122,11 @@ impl TunedKernel {
     pub fn check_of(&self, setup: &Setup) -> Option<&Check> {
         self.checks.iter().find(|check| check.setup == *setup)
     }
+
+    /// Whether one of its failures [takes `setup` with it](Setup::condemns).
+    pub fn rules_out(&self, setup: &Setup) -> bool {
+        self.checks.iter().any(|one| one.verdict == Verdict::Failed && one.setup.condemns(setup))
+    }
 }
 
 fn plain(value: &Json) -> String {

@@ -72,7 +72,9 @@ impl TuningFile {
             let how = attn_spec::text::one_line(&error.to_string());
             let remedy = match text.lines().any(|line| line.starts_with("<<<<<<<")) {
                 true => "it holds a merge conflict, so give both sides to `attn tune --merge`",
-                false => "restore it, or delete it and run `attn tune`",
+                false => {
+                    "restore it, or delete it and run `attn tune`; if a later release wrote it, upgrade attn"
+                }
             };
             let how = attn_spec::text::shorten(&how, 400);
             Error::Input(format!("the tuning file {name} is damaged: {how}; remedy: {remedy}"))

@@ -121,7 +121,7 @@ fn a_kernel_that_failed_is_refused_on_that_model_and_its_fallback_is_built() {
 #[test]
 fn an_entry_that_no_longer_applies_is_passed_over_with_a_warning() {
     type Edit = fn(&mut Value);
-    let edits: [(Edit, &str); 10] = [
+    let edits: [(Edit, &str); 11] = [
         (|kernel| kernel["shapes"][0]["calls"]["pass"] = json!("backward"), "no backward pass"),
         (|kernel| kernel["checks"][0]["setup"]["family"] = json!("auto"), "the one that ran"),
         (
@@ -129,6 +129,14 @@ fn an_entry_that_no_longer_applies_is_passed_over_with_a_warning() {
                 let same_code = kernel["shapes"][0]["choice"].clone();
                 kernel["checks"] = json!([{ "setup": same_code, "verdict": "failed" }]);
                 kernel["shapes"][0]["choice"]["split"] = json!({ "pack_heads": false });
+            },
+            "failed its check",
+        ),
+        (
+            |kernel| {
+                let mut same_code = kernel["shapes"][0]["choice"].clone();
+                same_code["split"] = json!({ "pack_heads": false });
+                kernel["checks"] = json!([{ "setup": same_code, "verdict": "failed" }]);
             },
             "failed its check",
         ),
@@ -195,6 +203,7 @@ fn a_file_reads_however_it_was_saved_and_a_damaged_one_is_a_clear_error() {
         (format!("<<<<<<< HEAD\n{text}"), "merge conflict"),
         (text.replace("\"version\": 1", "\"version\": 2"), "format version 2"),
         (text.replace("choice", "chioce"), "unknown field `chioce`"),
+        (text.replace(r#""forward":"#, r#""sum_d_kv":"#), "`forward`, `decode`, `d_q`, `d_kv`"),
         (text.replace("m64n64", "64x64"), "is not a tile"),
         (text.replace(">=32", "about 32"), "is not a range"),
         (

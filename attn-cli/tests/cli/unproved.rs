@@ -75,7 +75,8 @@ fn a_pass_on_that_model_brings_it_in_except_where_the_default_was_faster() {
         json!([{ "calls": { "pass": "forward", "q_len": "<17" }, "measured": measured }]),
     );
     assert!(!runs(&scratch, "b200 q_len=17", "tcgen05").out.contains("unproved"));
-    assert!(runs(&scratch, "b200 q_len=16", "mma").out.contains("runs attn_mma"));
+    let timed = runs(&scratch, "b200 q_len=16", "mma").prints("runs attn_mma");
+    assert!(!timed.out.contains(ADVICE), "{timed:?}");
     assert!(!runs(&scratch, "sm_100 q_len=17", "mma").out.contains("attn_tcgen05"));
     assert_eq!(scratch.attn("plan --toolkit 13.0").exits(0).err, "");
 
@@ -83,6 +84,39 @@ fn a_pass_on_that_model_brings_it_in_except_where_the_default_was_faster() {
     for verdict in [None, Some("failed"), Some("left_out")] {
         tune(&scratch, verdict, chosen.clone());
         runs(&scratch, "b200 q_len=17", "mma").says("has not passed there");
+    }
+}
+
+#[test]
+fn once_it_has_failed_there_the_plan_says_that_and_stops_recommending_it() {
+    let scratch = on_a_b200("dtype: bf16");
+    tune(&scratch, Some("failed"), json!([]));
+    let plan = scratch.attn("plan --toolkit 13.0").exits(0);
+    let said = plan.says("family=tcgen05) is refused on `NVIDIA B200`, where it failed").err;
+    assert!(!(said + &runs(&scratch, "b200", "mma").out).contains(ADVICE));
+}
+
+#[test]
+fn a_pass_ends_the_warning_for_mxfp8_and_qualifies_that_for_e4m3() {
+    for (dtype, said) in [("mxfp8", ""), ("e4m3", "except where the tuning takes tcgen05")] {
+        let scratch = on_a_b200(&format!("dtype: {dtype}, out_dtype: bf16, archs: [sm_100]"));
+        tune(&scratch, Some("passed"), json!([]));
+        let file = std::fs::read_to_string(scratch.path("attn-tuning.json")).unwrap();
+        let options = format!(r#""{dtype}","out_dtype":"bf16""#);
+        scratch.write("attn-tuning.json", file.replace(r#""bf16""#, &options));
+        let done = scratch.attn("plan --toolkit 13.0").exits(0).says(said);
+        assert_eq!(done.err.lines().count(), usize::from(!said.is_empty()), "{done:?}");
+    }
+}
+
+#[test]
+fn mxfp8_on_a_b200_is_refused_for_what_tcgen05_lacks_and_not_for_what_mma_does() {
+    for (keys, rule) in
+        [("dropout: true", "[fp8-with-dropout]"), ("layout: paged", "[mxfp8-layout]")]
+    {
+        let scratch = on_a_b200(&format!("dtype: mxfp8, out_dtype: bf16, archs: [sm_100], {keys}"));
+        let done = scratch.attn("plan --toolkit 13.0").exits(1).says(rule);
+        assert!(!done.err.contains("mxfp8-needs-sm120"), "{done:?}");
     }
 }
 

@@ -22,7 +22,8 @@ impl Sm {
     }
 
     /// The number that the newest toolkit gives this chip.
-    pub(crate) fn current_name(self) -> Self {
+    #[doc(hidden)]
+    pub fn current_name(self) -> Self {
         Architecture::of(self).and_then(|row| row.renamed).map_or(self, |(_, name)| name)
     }
 

@@ -27,10 +27,12 @@ pub(crate) fn order_on<T>(
         .chain(rest.filter(move |at| !is_native(at)))
 }
 
+pub(crate) const ID: &str = "native-before-emulated";
+
 /// Why an emulated kernel is passed over. It has no conditions, since it depends on the other candidates.
 pub(crate) fn gives_way() -> Rule {
     Rule::guard(
-        "native-before-emulated".into(),
+        ID.into(),
         Vec::new(),
         "FP8 mma.sync is emulated on this architecture, and the fallback runs natively".into(),
         "none is needed; to run the emulated kernel, leave that fallback out".into(),

@@ -125,6 +125,13 @@ impl<'a> Findings<'a> {
         verdicts.max().is_some_and(|(_, has_failed)| has_failed)
     }
 
+    /// Whether some failure of the kernel with `config` on `model` takes `setup` with it.
+    pub(super) fn rules_out(&self, model: &str, config: &Config, setup: &Setup) -> bool {
+        let verdicts = self.about(config).iter().flat_map(|record| &record.verdicts);
+        (verdicts.filter(|(checked, has_passed)| !has_passed && checked.condemns(setup)))
+            .any(|(checked, _)| self.has_failed(model, config, checked))
+    }
+
     /// The records that say that the kernel with `config` failed, and that nothing overrules.
     pub(super) fn failures(&self, config: &Config) -> Vec<&'a Record> {
         let failure = (Setup::of(config.family), false);
@@ -161,7 +168,10 @@ impl<'a> Findings<'a> {
     /// Notes that a choice of `record` cannot be followed.
     pub(super) fn pass_over(&self, record: &Record, setup: &Setup, why: &str) {
         if !record.is_default {
-            let why = format!("its choice ({setup}) cannot be had, since {why}; {AGAIN}");
+            let why = format!(
+                "its choice ({setup}) cannot be had, since {why}; remedy: delete that `choice`, or run \
+                 `attn tune --afresh` on that GPU"
+            );
             self.unusable.borrow_mut().push(PassedOver::new(record, why));
         }
     }
@@ -176,7 +186,7 @@ impl<'a> Findings<'a> {
         for record in own() {
             let is_superseded = current.contains(&(&record.model, &record.subject));
             let why = match (&record.subject, record.toolkit) {
-                (Err(why), _) => format!("{why}; {AGAIN}"),
+                (Err(why), _) => format!("{why}; remedy: delete its entry, or upgrade attn"),
                 _ if is_current(&record) => {
                     if !self.used.borrow().contains(&(record as *const Record)) {
                         let why = "no variant has that kernel there; remedy: delete its entry";

@@ -35,6 +35,10 @@ use rule_set::RuleSet;
 use sieve::ByOption;
 use site::{Entry, Site};
 
+/// The ids under which a candidate is passed over for another. They decide no support, and so are in no table.
+#[doc(hidden)]
+pub const ORDERING_IDS: [&str; 2] = [crate::dispatch::order::ID, unproved::ID];
+
 /// What will be built and what will not. Sources, cubins, dispatch tables, Rust types and refusals
 /// are all made from it.
 ///

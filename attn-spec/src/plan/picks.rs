@@ -2,7 +2,7 @@
 
 use super::findings::Findings;
 use crate::tile::require;
-use crate::tuning::{Calls, OnModel, Pass, Pick, Record, Setup, Splitting};
+use crate::tuning::{Calls, OnModel, Pass, Pick, Record, Setup};
 use crate::{Arch, Architecture, Config, Family, Kernel, Sm, Target};
 
 /// The changes that have been found so far, for each GPU model.
@@ -28,25 +28,26 @@ impl Changes {
     }
 
     /// Follows the choices of `records`. `allowed` has each config that they may choose, with what that is built for.
-    /// The one that is `held` in reserve must have passed, and then takes every forward call that was not timed.
+    /// Once the `reserve` has passed, it takes every forward call that was not timed. If it `is_held`, it takes none before.
     pub(super) fn add_choices(
         &mut self,
         findings: &Findings,
         records: &[&Record],
         allowed: &[(Config, Arch)],
-        held: Option<&Config>,
+        reserve: Option<&Config>,
+        is_held: bool,
     ) {
         let unproved = Setup::of(Family::UNPROVED);
         let has_passed = |model: &str| {
             let passed = |one: &&Record| {
                 one.model == model && one.verdicts.contains(&(unproved.clone(), true))
             };
-            held.is_some_and(|config| {
+            reserve.is_some_and(|config| {
                 records.iter().any(passed) && !findings.has_failed(model, config, &unproved)
             })
         };
         for record in records {
-            let may_take_it = held.is_none() || has_passed(&record.model);
+            let may_take_it = !is_held || has_passed(&record.model);
             for (calls, setup) in &record.choices {
                 match may_take_it || setup.family != Family::UNPROVED {
                     true => self.add(findings, record, (*calls, setup), allowed),
@@ -95,9 +96,7 @@ fn kernel_for(
         config.family == setup.family && arch.rank_on(record.sm).is_some()
     };
     let &(config, arch) = allowed.iter().find(is_it).ok_or_else(|| not_allowed(setup.family))?;
-    let has_failed = |setup| findings.has_failed(&record.model, &config, setup);
-    let same_code = Setup { split: Splitting::DEFAULT, ..setup.clone() };
-    if [setup, &same_code, &Setup::of(setup.family)].into_iter().any(has_failed) {
+    if findings.rules_out(&record.model, &config, setup) {
         return Err("it failed its check there".into());
     }
     let kernel = setup.applied_to(&Kernel::new(config, arch))?;

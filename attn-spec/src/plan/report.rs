@@ -42,8 +42,11 @@ impl Cell {
     /// What the user should know of the kernel that is built, if it is slower than its mode suggests.
     pub fn note(&self) -> Option<String> {
         let kernel = self.kernels().next().filter(|kernel| kernel.is_emulated())?;
+        let is_native_somewhere = self.tuned_kernels().any(|one| !one.is_emulated());
+        let except =
+            if is_native_somewhere { ", except where the tuning takes tcgen05" } else { "" };
         Some(format!(
-            "FP8 mma.sync is emulated on {}: ptxas turns each into conversions and two f16 MMAs, so expect no more than the speed of f16",
+            "FP8 mma.sync is emulated on {}: ptxas turns each into conversions and two f16 MMAs, so expect no more than the speed of f16{except}",
             kernel.target.sm
         ))
     }

@@ -78,6 +78,13 @@ impl Judged<'_> {
     fn allowed(&self) -> Option<&Config> {
         self.verdict.is_ok().then_some(&self.config)
     }
+
+    /// How many of its refusals are for something that the GPU does not have.
+    fn lacking_capabilities(&self) -> usize {
+        let is_a_lack = |condition: &Condition| matches!(condition, Condition::Lacks(_));
+        let rules = self.verdict.as_ref().err().into_iter().flat_map(Refusals::rules);
+        rules.filter(|rule| rule.when.iter().any(is_a_lack)).count()
+    }
 }
 
 /// Where nothing in `judged` can serve, moves one of `reserves` there: the first that can, or else one that comes closer
@@ -89,7 +96,9 @@ fn call_up<'a>(mut reserves: Vec<Judged<'a>>, judged: &mut Vec<Judged<'a>>) -> V
     }
     let asked = judged.iter().take_while(|one| !one.fallback).count();
     let refusals = |one: &Judged| one.verdict.as_ref().err().map_or(0, Refusals::count);
-    let is_closer = |one: &Judged| !one.fallback && refusals(one) < refusals(&judged[asked - 1]);
+    let usual = &judged[asked - 1];
+    let distance = |one: &Judged| (one.lacking_capabilities(), refusals(one));
+    let is_closer = |one: &Judged| !one.fallback && distance(one) < distance(usual);
     let called = (reserves.iter().position(|one| one.verdict.is_ok()))
         .or_else(|| reserves.iter().position(is_closer));
     if let Some(one) = called.map(|at| reserves.remove(at)) {
@@ -198,7 +207,8 @@ impl<'a> Site<'a> {
     ) -> Vec<OnModel> {
         let mut changes = Changes::default();
         // A GPU must not get the kernel that failed from an earlier architecture either.
-        for config in cell.candidates.iter().filter_map(Candidate::built) {
+        let could_run = |one: &&Candidate| one.built().is_some() || one.is_held();
+        for config in cell.candidates.iter().filter(could_run).map(|one| &one.config) {
             for record in findings
                 .failures(config)
                 .into_iter()
@@ -221,12 +231,10 @@ impl<'a> Site<'a> {
             let records = findings.tuned(&mode, |record| self.serves(record.sm));
             // Nothing is built for a fallback that no call can get to.
             if cell.candidates.iter().filter_map(Candidate::built).any(is_in_mode) {
-                let is_held = |config: &Config| {
-                    config.family == Family::UNPROVED
-                        && cell.kernels().all(|one| one.config != *config)
-                };
-                let held = allowed.iter().map(|(config, _)| config).find(|config| is_held(config));
-                changes.add_choices(findings, &records, &allowed, held);
+                let reserve = (allowed.iter().map(|(config, _)| config))
+                    .find(|one| mode.family == Family::Auto && one.family == Family::UNPROVED);
+                let is_held = reserve.is_some_and(|it| cell.kernels().all(|one| one.config != *it));
+                changes.add_choices(findings, &records, &allowed, reserve, is_held);
             }
         }
         changes.0

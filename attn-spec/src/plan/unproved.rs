@@ -4,8 +4,9 @@ use super::{Candidate, Cell, Plan};
 use crate::Family;
 use crate::rules::Rule;
 use crate::text::{distinct, list};
+use crate::tuning::OnModel;
 
-const ID: &str = "unproved-family";
+pub(super) const ID: &str = "unproved-family";
 
 /// Why `auto` passes over a kernel that the rules allow. It has no conditions, since it depends on the other candidates.
 pub(super) fn held_in_reserve() -> Rule {
@@ -13,15 +14,32 @@ pub(super) fn held_in_reserve() -> Rule {
         ID.into(),
         Vec::new(),
         "`auto` takes tcgen05, which should be much faster there, only once it has passed on that GPU model".into(),
-        "run `attn tune` on that GPU and keep its file, or set `family: tcgen05`".into(),
+        "run `attn tune` on that GPU and keep its file, or set `family: tcgen05`, with `otherwise: [{ family: auto }]` for other GPUs"
+            .into(),
     )
 }
 
+impl Candidate {
+    /// Whether only [`held_in_reserve`] keeps it from being built.
+    pub(super) fn is_held(&self) -> bool {
+        self.refused().is_some_and(|refusals| refusals.rules().any(|rule| rule.id == ID))
+    }
+}
+
+impl OnModel {
+    /// Whether the unproved family has passed or failed there, which settles whether `auto` takes it.
+    #[doc(hidden)]
+    pub fn has_judged_the_unproved(&self) -> bool {
+        let picked = self.picks.iter().map(|pick| &pick.kernel.config);
+        picked.chain(&self.failed).any(|config| config.family == Family::UNPROVED)
+    }
+}
+
 impl Cell {
-    /// How to get the unproved family, if it could serve and no tuning has brought it in; or that `auto` takes it.
+    /// How to get the unproved family, if it could serve and no tuning has judged it; or that `auto` takes it.
     pub fn advice(&self) -> Option<String> {
         if self.config.family != Family::Auto
-            || self.tuned_kernels().any(|kernel| kernel.config.family == Family::UNPROVED)
+            || self.tuned.iter().any(OnModel::has_judged_the_unproved)
         {
             return None;
         }
@@ -33,7 +51,8 @@ impl Cell {
             }
             None => Some(
                 "no other family can serve, so `auto` takes tcgen05, which attn's authors have only simulated; \
-                 remedy: check it with `attn selftest` on that GPU, and set `family: tcgen05` to say that you have [unproved-family]"
+                 remedy: run `attn tune` on that GPU and keep its file, or check it with `attn selftest` there and set \
+                 `family: tcgen05`, with `otherwise: [{ family: auto }]` for other GPUs [unproved-family]"
                     .into(),
             ),
         }

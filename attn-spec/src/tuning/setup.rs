@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::text::list;
 use crate::tile::require;
@@ -16,7 +16,7 @@ pub struct Setup {
     /// The kernel family.
     pub family: Family,
     /// The tiles of some entry points.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty", deserialize_with = "read_tiles")]
     pub tiles: BTreeMap<Entry, TileShape>,
     /// How the work is shared out.
     #[serde(default, skip_serializing_if = "Splitting::is_default")]
@@ -32,6 +32,12 @@ impl Setup {
     /// Whether it changes nothing about its family's kernel.
     pub fn is_plain(&self) -> bool {
         *self == Self::of(self.family)
+    }
+
+    /// Whether a failure in this setup rules out `other` too. Other tiles are one cubin, however its work is split.
+    pub fn condemns(&self, other: &Self) -> bool {
+        let has_its_cubin = !self.tiles.is_empty() && self.tiles == other.tiles;
+        self == other || self.family == other.family && (self.is_plain() || has_its_cubin)
     }
 
     /// `usual`, a kernel of this family with its default tiles, in this setup; or why it cannot have it.
@@ -50,6 +56,28 @@ impl Display for Setup {
         let split = (!self.split.is_default()).then(|| self.split.to_string());
         f.write_str(&list([self.family.to_string()].into_iter().chain(tiles).chain(split)))
     }
+}
+
+/// Only the entry points that have a tile belong to the file's format.
+fn read_tiles<'de, D: Deserializer<'de>>(
+    source: D,
+) -> Result<BTreeMap<Entry, TileShape>, D::Error> {
+    #[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+    #[serde(rename_all = "snake_case")]
+    enum Tiled {
+        Forward,
+        Decode,
+        DQ,
+        DKv,
+    }
+    let entry = |tiled| match tiled {
+        Tiled::Forward => Entry::Forward,
+        Tiled::Decode => Entry::Decode,
+        Tiled::DQ => Entry::DQ,
+        Tiled::DKv => Entry::DKv,
+    };
+    let tiles = BTreeMap::<Tiled, TileShape>::deserialize(source)?;
+    Ok(tiles.into_iter().map(|(tiled, shape)| (entry(tiled), shape)).collect())
 }
 
 fn tile_name(entry: Entry) -> String {

@@ -7,8 +7,11 @@ use attn_sim::Gpu;
 use attn_spec::cudnn::{self, Answer};
 use attn_spec::rules::{Facts, Quantity, Refusal};
 use attn_spec::text::{distinct, list, normalise, quote, unknown};
-use attn_spec::tuning::{CallShape, Pass};
-use attn_spec::{Choice, Config, Dispatch, Form, Kernel, Key, Plan, Settings, Sm, Value, Version};
+use attn_spec::tuning::{CallShape, OnModel, Pass};
+use attn_spec::{
+    Choice, Config, Dispatch, Family, Form, Kernel, Key, ORDERING_IDS, Plan, Rejection, Settings,
+    Sm, Value, Version,
+};
 
 use crate::failure::{Failure, Result};
 use crate::output::{print, tell};
@@ -198,7 +201,9 @@ fn about_variant(
                 let mut answer = runs(gpu, picked.unwrap_or(usual));
                 if with_reasons {
                     answer += &tuned::remarks(&dispatch, model, shape, usual, picked);
-                    answer += &reasons(&dispatch, usual, picked, call);
+                    let mut tunings = row.iter().filter_map(|cell| cell.on(device, model));
+                    let is_judged = tunings.any(OnModel::has_judged_the_unproved);
+                    answer += &reasons(&dispatch, usual, picked, is_judged, call);
                 }
                 answer
             }
@@ -221,15 +226,22 @@ fn runs(gpu: Gpu, choice: &Choice) -> String {
     format!("{gpu} runs {role}{} ({}){form}", choice.kernel.name(), choice.kernel.config)
 }
 
-/// Why no earlier candidate was chosen, and what could still tell against this one.
+/// Why no earlier candidate was chosen, and what could still tell against this one. Once the unproved family
+/// `is_judged` by a tuning, there is no more to say of how to get it.
 fn reasons(
     dispatch: &Dispatch,
     choice: &Choice,
     picked: Option<&Choice>,
+    is_judged: bool,
     call: impl Fn(&Kernel, &mut Facts),
 ) -> String {
+    let is_ordering = |refusal: &Refusal| ORDERING_IDS.contains(&&*refusal.rule);
+    let is_settled = |one: &Rejection| {
+        is_judged && one.config.family == Family::UNPROVED && one.refusals.iter().all(is_ordering)
+    };
     let passed_over = (dispatch.rejections(|_| true, &call).into_iter())
-        .filter(|one| picked.is_none_or(|picked| picked.kernel.config != one.config));
+        .filter(|one| picked.is_none_or(|picked| picked.kernel.config != one.config))
+        .filter(|one| !is_settled(one));
     let open = choice.open_rules(&call).into_iter();
     (passed_over.map(|rejection| format!("\n  not {rejection}")))
         .chain(

@@ -85,10 +85,8 @@ impl Agenda {
 
     /// Whether `setup` is out of the running. A plain one that was only left out gets another chance in each run.
     pub(super) fn is_out(&self, asked: &Config, shape: Option<Shape>, setup: &Setup) -> bool {
-        let verdict = self.verdict(asked, setup);
-        verdict == Some(Verdict::Failed)
-            || verdict == Some(Verdict::LeftOut) && !setup.is_plain()
-            || self.has_failed(asked, setup.family)
+        self.store.rules_out(asked, setup)
+            || self.verdict(asked, setup) == Some(Verdict::LeftOut) && !setup.is_plain()
             || self.why_set_aside(asked, shape, setup).is_some()
     }
 

@@ -10,6 +10,7 @@ use attn_build::tuning::{
     Check, Rates, Shape, TunedGpu, TunedKernel, TunedShape, TuningFile, Verdict,
 };
 use attn_runtime::device::Device;
+use attn_spec::text::quote;
 use attn_spec::tuning::{Setup, Subject};
 use attn_spec::{Config, Version};
 
@@ -27,6 +28,15 @@ pub(super) struct Origin {
 impl Origin {
     fn has_compiled(&self, entry: &TunedKernel) -> bool {
         entry.toolkit == Some(self.toolkit) && entry.sources.as_ref() == Some(&self.sources)
+    }
+
+    /// Another toolkit's entry may be for another installation of attn, so it goes only in a run that starts afresh.
+    fn replaces(&self, entry: &TunedKernel, is_afresh: bool) -> bool {
+        let has_its_toolkit = entry.toolkit == Some(self.toolkit);
+        entry.sources.as_ref().is_some_and(|sources| match *sources == self.sources {
+            true => has_its_toolkit && is_afresh,
+            false => has_its_toolkit || is_afresh,
+        })
     }
 }
 
@@ -63,6 +73,10 @@ impl Store {
         self.own.get(&asked.into())?.check_of(setup)
     }
 
+    pub(super) fn rules_out(&self, asked: &Config, setup: &Setup) -> bool {
+        self.own.get(&asked.into()).is_some_and(|entry| entry.rules_out(setup))
+    }
+
     pub(super) fn shape(&self, asked: &Config, shape: &Shape) -> Option<&TunedShape> {
         self.own.get(&asked.into())?.shapes.iter().find(|one| is_about(one, shape))
     }
@@ -82,8 +96,7 @@ impl Store {
     pub(super) fn put_check(&mut self, asked: &Config, check: Check) -> Result {
         self.update_entry(asked, |entry| {
             if check.verdict == Verdict::Failed {
-                let is_it =
-                    |setup: &Setup| *setup == check.setup || Setup::of(setup.family) == check.setup;
+                let is_it = |setup: &Setup| check.setup.condemns(setup);
                 entry.shapes.retain(|TunedShape { choice, measured, .. }| {
                     let default = measured.as_ref().map(|measured| &measured.default.setup);
                     !default
@@ -120,11 +133,12 @@ impl Store {
         let is_renewed = self.is_afresh && !self.own.contains_key(&subject);
         let entry = self.update(|gpu, origin| {
             let is_about_it = |entry: &TunedKernel| entry.subject() == Ok(subject);
-            gpu.kernels.retain(|entry| {
-                let is_outdated =
-                    entry.sources.as_ref().is_some_and(|old| is_renewed || *old != origin.sources);
-                !(is_outdated && entry.toolkit == Some(origin.toolkit) && is_about_it(entry))
-            });
+            gpu.kernels.retain(|entry| !(is_about_it(entry) && origin.replaces(entry, is_renewed)));
+            // Those were written by hand, and keep their choices.
+            let for_all_sources = gpu.kernels.iter_mut().filter(|entry| entry.sources.is_none());
+            for entry in for_all_sources.filter(|entry| is_renewed && is_about_it(entry)) {
+                entry.checks.retain(|check| check.verdict != Verdict::Failed);
+            }
             let known =
                 gpu.kernels.iter().position(|one| origin.has_compiled(one) && is_about_it(one));
             let at = known.unwrap_or_else(|| {
@@ -147,7 +161,10 @@ impl Store {
         if let Some(path) = path {
             *file = TuningFile::read_if_present(path)?;
         }
-        let result = change(file.gpu_mut(origin.device.model, origin.device.sm), origin);
+        let gpu = file.gpu_mut(origin.device.model, origin.device.sm);
+        // A build would pass over these results under a mistyped architecture.
+        gpu.arch = origin.device.sm;
+        let result = change(gpu, origin);
         path.iter().try_for_each(|path| file.write(&behind_links(path)))?;
         Ok(result)
     }
@@ -169,12 +186,33 @@ pub(super) fn merge(path: &Path, others: &[PathBuf], is_afresh: bool) -> Result<
         })?,
     };
     check_writable(path)?;
-    others.into_iter().for_each(|other| file.merge(other));
+    for other in others {
+        check_architectures(&file, &other)?;
+        file.merge(other);
+    }
     for entry in file.gpus.iter_mut().flat_map(|gpu| &mut gpu.kernels) {
         ranges::separate(&mut entry.shapes);
     }
     file.write(&behind_links(path))?;
     Ok(file)
+}
+
+/// One model's entries hold for one architecture, so merging would take the others' out of every build.
+fn check_architectures(own: &TuningFile, other: &TuningFile) -> Result {
+    for theirs in &other.gpus {
+        let differs = |gpu: &&TunedGpu| {
+            gpu.name == theirs.name && gpu.arch.current_name() != theirs.arch.current_name()
+        };
+        if let Some(gpu) = own.gpus.iter().find(differs) {
+            return Err(Failure::input(format!(
+                "the files give {} both {} and {} for its `arch`; remedy: correct the wrong one",
+                quote(&gpu.name),
+                gpu.arch,
+                theirs.arch
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// Writing replaces a file, and must not replace a link to it.

@@ -1,7 +1,7 @@
 //! The figures of one shape. A file may be edited by hand, so any of them can be absent.
 
-use attn_build::tuning::{Measured, Rates, Shape, TunedGpu, TunedKernel, TunedShape, Verdict};
-use attn_spec::tuning::{Pass, Setup};
+use attn_build::tuning::{Measured, Rates, Shape, TunedGpu, TunedKernel, TunedShape};
+use attn_spec::tuning::Pass;
 use attn_spec::{Accum, Config, Dtype, Quant, Sm};
 
 use super::super::pytorch::BACKENDS;
@@ -40,12 +40,11 @@ pub(super) fn over(above: Option<f64>, below: Option<f64>) -> Option<f64> {
 
 impl Row {
     pub(super) fn new(gpu: &TunedGpu, kernel: &TunedKernel, shape: &TunedShape) -> Self {
-        let has_failed = |setup: &Setup| {
-            kernel.check_of(setup).is_some_and(|one| one.verdict == Verdict::Failed)
-        };
         // As in a build, a choice that failed is not followed.
         let (choice, chosen) = match (&shape.choice, &shape.measured) {
-            (Some(setup), _) if has_failed(setup) => (None, format!("default ({setup} failed)")),
+            (Some(setup), _) if kernel.rules_out(setup) => {
+                (None, format!("default ({setup} failed)"))
+            }
             (Some(setup), _) => (Some(setup), setup.to_string()),
             (None, Some(measured)) => (None, format!("default ({})", measured.default.setup)),
             (None, None) => (None, "default".into()),

@@ -73,3 +73,40 @@ fn shapes_of_later_runs_and_of_merged_files_take_their_part_of_a_range() {
     short.run(Script::even());
     assert_eq!(ranges(short.file()), expected);
 }
+
+#[test]
+fn a_run_afresh_clears_a_failure_written_by_hand_and_other_toolkits_outdated_entries() {
+    let mut project = Project::new(L4, DENSE, &[PREFILL]);
+    let failed =
+        Check { setup: Setup::of(Family::Mma), verdict: Verdict::Failed, detail: "".into() };
+    let by_hand = TunedKernel {
+        checks: vec![failed],
+        ..TunedKernel::new(&Config::new(Dtype::Bf16, 128.into()))
+    };
+    let (toolkit, sources) = (Some(Version::new(12, 8, 0)), Some("older".into()));
+    let mut file = TuningFile::default();
+    // Its architecture is mistyped, too.
+    file.gpu_mut(L4.model, Sm(80)).kernels =
+        vec![by_hand.clone(), TunedKernel { toolkit, sources, ..by_hand }];
+    file.write(&project.path()).unwrap();
+    for (is_afresh, failures) in [(false, 2), (true, 0)] {
+        project.is_afresh = is_afresh;
+        project.run(Script::even());
+        let gpu = project.file().gpus.remove(0);
+        let has_failed = |entry: &&TunedKernel| entry.rules_out(&Setup::of(Family::Mma));
+        assert_eq!((gpu.arch, gpu.kernels.iter().filter(has_failed).count()), (L4.sm, failures));
+    }
+}
+
+#[test]
+fn files_that_disagree_on_a_models_architecture_are_not_merged() {
+    let [right, wrong] = [L4, Device { sm: Sm(80), ..L4 }].map(|device| {
+        let project = Project::new(device, DENSE, &[PREFILL]);
+        project.run(Script::even());
+        project
+    });
+    let before = wrong.file();
+    let refusal = merge(&wrong.path(), &[right.path()], false).unwrap_err().to_string();
+    assert!(refusal.contains("`NVIDIA L4` both sm_80 and sm_89"), "{refusal}");
+    assert_eq!(wrong.file(), before);
+}

@@ -163,6 +163,24 @@ fn a_candidate_that_is_lost_costs_only_itself_and_only_a_failure_is_held_against
 }
 
 #[test]
+fn a_tile_that_faults_under_one_split_is_dropped_under_every_other() {
+    // The long shape takes a tile. The short one first stops packing heads, and then that tile faults.
+    let mut project = Project::new(L4, DENSE, &[PREFILL]);
+    project.run(Script::timing(&|setup, _| if setup.tiles.is_empty() { 1.0 } else { 0.8 }));
+    let tiles = project.entry().shapes[0].choice.clone().unwrap().tiles;
+    project.shapes.push("q_len=100,kv_heads=8");
+    let accident = |step: &Step, contenders: usize| {
+        (is_unpacked(step.setup()) && step.setup().tiles == tiles)
+            .then_some((contenders - 1, Kind::Failed))
+    };
+    let clock = |setup: &Setup, _| if is_unpacked(setup) { 0.9 } else { 1.0 };
+    project.run(Script { accident: &accident, ..Script::timing(&clock) });
+    let entry = project.entry();
+    assert!(entry.checks.iter().any(|check| check.verdict == Verdict::Failed));
+    assert!(entry.shapes.iter().flat_map(|one| &one.choice).all(|choice| choice.tiles != tiles));
+}
+
+#[test]
 fn a_winner_that_harms_a_ragged_batch_is_not_chosen() {
     for (on_ragged, is_chosen) in [(1.02, true), (1.04, false)] {
         let project = Project::new(L4, PAGED, &[DECODE]);
