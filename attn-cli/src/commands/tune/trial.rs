@@ -31,6 +31,8 @@ pub(crate) enum Finding {
     Running(Option<usize>),
     /// Why the kernel at this position does not take the call.
     Refused(usize, String),
+    /// Which result of the kernel at this position is not finite, though its inputs are.
+    NotFinite(usize, String),
     /// What is odd about the results of the kernel at this position.
     Differs(usize, String),
     /// Of one call of each kernel, if the timer gave any.
@@ -117,7 +119,9 @@ fn time(
     }
     running(None)?;
     let samples = calls.iter().map(DeviceCall::samples).collect::<Result<Vec<_>>>()?;
-    if let Some((at, how)) = difference(config, &samples) {
+    if let Some((at, how)) = not_finite(&samples) {
+        return Ok(Finding::NotFinite(at, how));
+    } else if let Some((at, how)) = difference(config, &samples) {
         return Ok(Finding::Differs(at, how));
     }
     let seconds =
@@ -130,7 +134,15 @@ fn time(
 /// Values from one of a call's results, with its name.
 type Sample = (&'static str, Vec<f64>);
 
-/// The first call whose results are not finite, or further from the default's than rounding could make them. The
+/// The first call with a result that is not finite.
+fn not_finite(calls: &[Vec<Sample>]) -> Option<(usize, String)> {
+    (0..).zip(calls).find_map(|(at, own)| {
+        let (name, _) = own.iter().find(|(_, values)| values.iter().any(|x| !x.is_finite()))?;
+        Some((at, format!("its {name} is not finite")))
+    })
+}
+
+/// The first call whose results are further from the default's than rounding could make them. The
 /// reference cannot follow to these sizes, and a tile may go wrong only there.
 fn difference(config: &Config, calls: &[Vec<Sample>]) -> Option<(usize, String)> {
     let is_narrow =
@@ -139,9 +151,6 @@ fn difference(config: &Config, calls: &[Vec<Sample>]) -> Option<(usize, String)>
             || config.accum != Accum::Fp32;
     let allowed = if is_narrow { 0.3 } else { 0.05 };
     let of_result = |((name, own), (_, usual)): (&Sample, &Sample)| {
-        if !own.iter().all(|value| value.is_finite()) {
-            return Some(format!("its {name} is not finite"));
-        }
         let error: f64 = usual.iter().zip(own).map(|(a, b)| (a - b) * (a - b)).sum();
         // Gradients that are 0 in exact arithmetic, as with a single key, are all rounding.
         let size: f64 = usual.iter().map(|value| value * value + 1e-6).sum();
@@ -175,9 +184,7 @@ mod tests {
             Some((1, "its out differs from the default's by 10% of its size".into()))
         );
         let unwritten = of(|at, value| if at == 77 { f64::NAN } else { value });
-        assert_eq!(
-            difference(&config, &[unwritten, usual()]),
-            Some((0, "its out is not finite".into()))
-        );
+        assert_eq!(not_finite(&[unwritten, usual()]), Some((0, "its out is not finite".into())));
+        assert_eq!(not_finite(&[usual()]), None);
     }
 }

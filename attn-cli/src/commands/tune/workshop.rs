@@ -158,6 +158,10 @@ impl Lab for Workshop<'_> {
                 }
                 Finding::Checked(_) => continue,
                 Finding::Refused(of, words) => (of, Kind::Refused, words),
+                Finding::NotFinite(of, words) => {
+                    self.supervisor.dismiss();
+                    (of, Kind::Failed, words)
+                }
                 Finding::Differs(of, words) => {
                     self.supervisor.dismiss();
                     (of, Kind::Differs, words)
