@@ -2,6 +2,9 @@
 
 use attn_spec::text::one_line;
 
+/// What every chart has at its start, and other programs' files are unlikely to.
+pub(crate) const OPENING: &str = "<!-- Drawn by attn -->";
+
 /// Text and bars, of which the later lie on top. Places are `[x, y]` in pixels, from the top left.
 #[derive(Default)]
 pub(crate) struct Canvas {
@@ -27,7 +30,7 @@ impl Canvas {
     pub(crate) fn finish(self, [width, height]: [f64; 2]) -> String {
         format!(
             "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
-             viewBox=\"0 0 {width} {height}\" font-family=\"sans-serif\" font-size=\"12\">\n\
+             viewBox=\"0 0 {width} {height}\" font-family=\"sans-serif\" font-size=\"12\">{OPENING}\n\
              <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{}</svg>\n",
             self.body
         )

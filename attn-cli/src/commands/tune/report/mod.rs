@@ -6,17 +6,19 @@ mod sheet;
 #[cfg(test)]
 mod tests;
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use attn_build::files::write_whole;
 use attn_build::markdown::{self, text};
 use attn_build::tuning::TuningFile;
 
-use crate::failure::Result;
-use crate::output;
+use crate::failure::{Failure, Result};
+use crate::{output, svg};
 use figures::Row;
 use sheet::{COLUMNS, Sheet};
 
+const HEADING: &str = "# attn tune";
 const EMPTY: &str = "The tuning file holds no GPU.";
 
 const LEGEND: &str = "\
@@ -71,15 +73,31 @@ pub(super) fn write(file: &TuningFile, tuning_path: &Path) -> Result<[PathBuf; 2
         true => tuning_path.with_extension(extension),
         false => tuning_path.with_added_extension(extension),
     });
+    check_replaceable(&page_path, HEADING)?;
+    check_replaceable(&chart_path, svg::OPENING)?;
     let sheets = sheets(file);
     write_whole(&chart_path, chart::draw(&sheets).as_bytes())?;
     write_whole(&page_path, page(&sheets, &chart_path).as_bytes())?;
     Ok([page_path, chart_path])
 }
 
+/// The report takes its names from the tuning file, so they may be those of other files. Its own have the `mark`.
+fn check_replaceable(path: &Path, mark: &str) -> Result {
+    match fs::read(path) {
+        Ok(old) if !old.is_empty() && !String::from_utf8_lossy(&old).contains(mark) => {
+            Err(Failure::input(format!(
+                "the tuning is saved, but its report would replace {}, which attn did not write; remedy: move that \
+                 file, or name another tuning file with ATTN_TUNING",
+                path.display()
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn page(sheets: &[Sheet], chart: &Path) -> String {
     let bullets = |lines: Vec<String>| String::from_iter(lines.iter().map(|l| format!("- {l}\n")));
-    let mut parts = vec!["# attn tune".to_owned()];
+    let mut parts = vec![HEADING.to_owned()];
     for sheet in sheets {
         parts.extend([format!("## {}", text(&sheet.title)), sheet.summary.clone()]);
         let failures =

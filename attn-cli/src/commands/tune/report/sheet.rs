@@ -1,9 +1,9 @@
 //! What a report says of one GPU, in plain words that each of its three forms lays out.
 
 use attn_build::tuning::{Check, TunedGpu, TunedKernel, Verdict};
-use attn_spec::Sm;
 use attn_spec::text::{distinct, list, one_line, shorten};
-use attn_spec::tuning::Subject;
+use attn_spec::tuning::{Setup, Subject};
+use attn_spec::{Family, Sm};
 
 use super::super::pytorch::stand_in;
 use super::super::rates::{Instruction, Operands};
@@ -73,6 +73,12 @@ impl Section {
             remarks.extend(kernel.toolkit.map(|toolkit| format!(" Built with CUDA {toolkit}.")));
         }
         if let Ok(Subject { options, .. }) = kernel.subject() {
+            let unproved = kernel.check_of(&Setup::of(Family::UNPROVED));
+            if options.family == Family::Auto
+                && unproved.is_some_and(|check| check.verdict == Verdict::Passed)
+            {
+                remarks += " tcgen05 takes the calls that were not timed.";
+            }
             let [qk, pv] = operands(&options, gpu.arch).map(|one| one.name().replace('_', " "));
             if qk != pv && rows.iter().any(|row| row.matrix_rate.is_some()) {
                 remarks += &format!(" Q K counts as {qk}, and P V as {pv}.");

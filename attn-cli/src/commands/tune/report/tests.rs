@@ -200,3 +200,26 @@ fn a_report_never_replaces_its_tuning_file() {
     let paths = write(&TuningFile::default(), &folder.path().join("tuning.md")).unwrap();
     assert_eq!(paths, ["tuning.md.md", "tuning.md.svg"].map(|name| folder.path().join(name)));
 }
+
+#[test]
+fn a_report_replaces_an_earlier_one_and_no_other_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = || write(&TuningFile::default(), &folder.path().join("notes.json"));
+    write().unwrap();
+    for path in write().unwrap() {
+        fs::write(&path, "Mine").unwrap();
+        assert!(write().unwrap_err().to_string().contains("which attn did not write"));
+        assert_eq!(fs::read_to_string(&path).unwrap(), "Mine");
+        fs::remove_file(path).unwrap();
+    }
+}
+
+#[test]
+fn a_report_says_that_tcgen05_takes_the_other_calls_once_it_has_passed() {
+    let mut gpu = plain();
+    let remark = "tcgen05 takes the calls that were not timed";
+    assert!(!render(&gpu)[0].contains(remark));
+    gpu["kernels"][0]["checks"] =
+        json!([{ "setup": { "family": "tcgen05" }, "verdict": "passed" }]);
+    assert_has(&render(&gpu)[0], &[remark]);
+}
