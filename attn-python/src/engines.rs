@@ -44,6 +44,9 @@ impl<Key: Copy + Eq + Hash> Engines<Key> {
                     .take()
                     .iter()
                     .try_for_each(|one| crate::host::warn_once(py, one))?;
+                if let (Route::Kernels(_), Some(advice)) = (&route, planner.advice.take()) {
+                    crate::host::advise_once(py, &advice)?;
+                }
                 let engine = match route {
                     Route::Kernels(table) => Ok(Arc::new(gpu.driver.engine(table)?)),
                     Route::Padded(head_dim) => Err(head_dim),

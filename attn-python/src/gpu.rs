@@ -54,7 +54,8 @@ impl Gpu {
             tunings.flat_map(|tuning| tuning.records.clone()).partition(|record| record.is_default);
         let tuning = Tuning { records: [own, defaults].concat() }.into();
         let (device, toolkit) = (self.driver.device, compiler.version());
-        Ok(Planner { device, toolkit, files, tuning, warnings: Default::default() })
+        let (warnings, advice) = Default::default();
+        Ok(Planner { device, toolkit, files, tuning, warnings, advice })
     }
 
     /// The configs of the kernels that are loaded.

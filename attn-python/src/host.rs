@@ -53,6 +53,11 @@ pub(crate) fn log(py: Python, level: &str, line: &str) -> PyResult<()> {
     get(py)?.getattr("logger")?.call_method1(level, ("%s", line)).map(drop)
 }
 
+/// Logs a warning, unless the same one has been logged before.
+pub(crate) fn advise_once(py: Python, message: &str) -> PyResult<()> {
+    get(py)?.call_method1("advise_once", (message,)).map(drop)
+}
+
 /// Issues a `FallbackWarning`, unless the same one has been issued before.
 pub(crate) fn warn_once(py: Python, message: &str) -> PyResult<()> {
     get(py)?.call_method1("warn_once", (message,)).map(drop)

@@ -7,7 +7,7 @@ use attn_runtime::device::Device;
 use attn_runtime::engine::on_demand::Work;
 use attn_spec::tuning::Tuning;
 use attn_spec::{
-    Accum, ArchList, Choice, Config, Dtype, Effect, Family, HeadDim, Key, Layout, Mask, Plan,
+    Accum, ArchList, Cell, Choice, Config, Dtype, Effect, Family, HeadDim, Key, Layout, Mask, Plan,
     Quant, Settings, Table, Value, Variant, Variants, Version,
 };
 
@@ -60,6 +60,8 @@ pub(crate) struct Planner {
     pub(crate) tuning: Arc<Tuning>,
     /// What the plans so far have had to say of that.
     pub(crate) warnings: RefCell<Vec<String>>,
+    /// What the plan of the last table has to say of the unproved family.
+    pub(crate) advice: RefCell<Option<String>>,
 }
 
 impl Planner {
@@ -103,6 +105,7 @@ impl Planner {
         self.warnings
             .borrow_mut()
             .extend(failures.flatten().chain(plan.stale.warnings_of_a_part()));
+        self.advice.replace(plan.cells.iter().find_map(Cell::advice));
         Ok(plan.table(NAME, |_| true))
     }
 
@@ -187,7 +190,10 @@ impl Planner {
         let mut unquantised = portable(Settings::default());
         unquantised.set(Key::Quant, Value::Quant(Quant::None));
         unquantised.set(Key::Accum, Value::Accum(Accum::Fp32));
-        self.table(&config, &[unquantised]).map(Route::Kernels)
+        let table = self.table(&config, &[unquantised])?;
+        // The family makes no difference to such work.
+        self.advice.take();
+        Ok(Route::Kernels(table))
     }
 
     /// `config` in the mode that this GPU would take for a plain call under a toolkit that lacks nothing.
@@ -200,6 +206,7 @@ impl Planner {
             files: Vec::new(),
             tuning: Arc::default(),
             warnings: RefCell::default(),
+            advice: RefCell::default(),
         };
         let (quant, accum) = (config.quant, config.accum);
         let plain = Config { quant, accum, ..Config::new(Dtype::F16, 128.into()) };

@@ -45,6 +45,19 @@ def test_a_first_use_compiles_with_a_line_in_the_log(tmp_path):
     assert ran.stderr.count("INFO:attn_kernels:compiled attn_mma_f16_d24") == 1, ran.stderr
 
 
+def test_a_b200_is_told_once_how_to_get_tcgen05_and_that_is_no_fallback(tmp_path):
+    calls = """
+import torch, warnings
+warnings.simplefilter("error", attn_kernels.FallbackWarning)
+x = torch.zeros(1, 32, 1, 64, dtype=torch.float16, device="cuda")
+for mask in ("none", "causal"):
+    attn_kernels.attention(x, x, x, mask=mask)
+"""
+    simulated = ("-m", "attn_kernels", "sim", "--torch", "--gpu", "b200", "--", sys.executable)
+    ran = python(*simulated, "-c", ON_HOST + calls, folder=tmp_path)
+    assert ran.returncode == 0 and ran.stderr.count("[unproved-family]") == 1, ran.stderr
+
+
 def test_calls_follow_the_tuning_file_of_the_working_folder(tmp_path):
     def with_tuning(*kernels):
         gpu = {"name": "NVIDIA L4", "arch": "sm_89", "kernels": kernels}

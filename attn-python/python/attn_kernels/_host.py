@@ -1,5 +1,6 @@
 """What the native module asks of Python: streams, memory, a compiler, the log and exceptions."""
 
+import functools
 import logging
 import os
 import traceback
@@ -30,6 +31,12 @@ def allocate(like: Tensor, size: int) -> Tensor:
 
 def nvrtc() -> Path | None:
     return None if os.environ.get("ATTN_NVRTC") else _nvrtc.of_torch()
+
+
+@functools.cache
+def advise_once(message: str) -> None:
+    """Logs what is no fallback, and so must not become an error with those."""
+    logger.warning("%s", message)
 
 
 def warn_once(message: str) -> None:
