@@ -16,3 +16,5 @@ variants:
   int8_f16: { dtype: f16, head_dim: 128, quant: int8_f16, accum: [fp32, fp16+fp32] }
   int8_fp8: { dtype: bf16, head_dim: 128, quant: int8_fp8, accum: [fp32+fp32, fp32+fp16] }
   fp8: { dtype: [e4m3, mxfp8], out_dtype: bf16, head_dim: 128 }
+  fp4: { dtype: bf16, head_dim: 128, quant: nvfp4, archs: [sm_120, sm_121] }
+  blackwell: { family: tcgen05, dtype: [bf16, e4m3], out_dtype: bf16, head_dim: 128, mask: [none, causal], archs: [sm_100, sm_103, sm_110] }

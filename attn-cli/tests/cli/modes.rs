@@ -147,6 +147,6 @@ fn bench_goes_through_decode_backward_and_quantised_workloads() {
     scratch
         .attn("sim --gpu rtx5090 -- attn bench --svg chart.svg")
         .exits(1)
-        .says("in 56 workloads");
+        .says("in 57 workloads");
     assert!(!scratch.path("chart.svg").exists());
 }
