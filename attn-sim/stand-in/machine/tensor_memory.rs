@@ -149,8 +149,12 @@ impl Step<'_, '_> {
         Ok(())
     }
 
-    /// Whether another warp has stored to all of `region`, and nothing has read it since.
-    pub(crate) fn is_fresh_from_another_warp(&self, region: &Region) -> bool {
+    /// Whether another warp has stored to all of `region`, and nothing has read it since. What came before that store is
+    /// forgotten, so only a kernel that is excused from the fences may repeat it.
+    pub(crate) fn may_repeat_a_store(&self, region: &Region) -> bool {
+        if self.launch.program.needs_tcgen05_fences {
+            return false;
+        }
         let is_theirs =
             |one: &Use| one.operation == Operation::Store && one.thread / 32 != self.warp;
         let is_fresh = |history: &History| {

@@ -42,6 +42,11 @@ fn blackwell(body: &str) -> String {
     kernel("sm_100a", &format!("{prelude} {body}"))
 }
 
+fn without_fences(ptx: &str) -> String {
+    ptx.replace("tcgen05.fence::before_thread_sync", "")
+        .replace("tcgen05.fence::after_thread_sync", "")
+}
+
 macro_rules! planted {
     ($($name:ident: $report:ident by $thread:literal saying $detail:literal in $body:literal)+) => {$(
         #[test]
@@ -238,9 +243,7 @@ planted! {
 #[test]
 fn only_a_foreign_kernel_with_no_fence_at_all_is_excused_from_fences() {
     let ptx = blackwell("BEGIN; ADD; COMMIT; WAIT; AFTER; LOAD; LOADED; END;");
-    let unfenced = ptx
-        .replace("tcgen05.fence::before_thread_sync", "")
-        .replace("tcgen05.fence::after_thread_sync", "");
+    let unfenced = without_fences(&ptx);
     let named =
         |name: &str| launch(&unfenced.replace("entry test", &format!("entry {name}")), 1, 128);
     let outcome = Machine::with("b200").run_test(|| {
@@ -252,16 +255,19 @@ fn only_a_foreign_kernel_with_no_fence_at_all_is_excused_from_fences() {
 
 /// Warps 0 and 4 reach the same lanes.
 #[test]
-fn two_warps_may_store_to_a_cell_at_once_only_if_they_agree_and_both_wait() {
+fn two_warps_of_an_excused_kernel_may_store_to_a_cell_at_once_if_they_agree_and_both_wait() {
     let outcome = Machine::with("b200").run_test(|| {
-        for (mask, wait, is_sound) in [(127, "", true), (255, "", false), (127, "@p3", false)] {
-            let ptx = blackwell(&format!(
+        let [fenced, differing, unawaited] = [(127, ""), (255, ""), (127, "@p3")].map(|(mask, wait)| {
+            blackwell(&format!(
                 "ALLOCATE 64; SYNC; ADDRESS; setp.lt.u32 p3, t, 128; and.b32 t, t, {mask}; STORE; {wait} STORED; END;"
-            ));
-            assert_eq!(launch(&ptx, 1, 256).is_ok(), is_sound, "{mask} {wait}");
+            ))
+        });
+        assert!(launch(&without_fences(&fenced), 1, 256).is_ok());
+        for ptx in [without_fences(&differing), without_fences(&unawaited), fenced] {
+            assert!(launch(&ptx, 1, 256).is_err());
         }
     });
-    outcome.inspect(|outcome| assert_eq!(outcome.messages.matches(EARLY).count(), 2));
+    outcome.inspect(|outcome| assert_eq!(outcome.messages.matches(EARLY).count(), 3));
 }
 
 /// The heart of FlashAttention-4: the next scores go over the weights with no wait, and the one commit vouches

@@ -138,7 +138,7 @@ impl Fragment {
         let origin = self.origin(step)?;
         let by = step.tensor_use(0, Operation::Store);
         // Triton lets two warpgroups store the same scales at once.
-        if self.regions(origin).all(|region| step.is_fresh_from_another_warp(&region))
+        if self.regions(origin).all(|region| step.may_repeat_a_store(&region))
             && self.is_in_place(step, origin)
         {
             self.regions(origin).for_each(|region| step.repeat_store(by, &region));
