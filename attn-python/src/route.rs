@@ -7,7 +7,7 @@ use attn_runtime::device::Device;
 use attn_runtime::engine::on_demand::Work;
 use attn_spec::tuning::Tuning;
 use attn_spec::{
-    Accum, ArchList, Cell, Choice, Config, Dtype, Effect, Family, HeadDim, Key, Layout, Mask, Plan,
+    Accum, ArchList, Choice, Config, Dtype, Effect, Family, HeadDim, Key, Layout, Mask, Plan,
     Quant, Settings, Table, Value, Variant, Variants, Version,
 };
 
@@ -105,7 +105,7 @@ impl Planner {
         self.warnings
             .borrow_mut()
             .extend(failures.flatten().chain(plan.stale.warnings_of_a_part()));
-        self.advice.replace(plan.cells.iter().find_map(Cell::advice));
+        self.advice.replace(plan.cells.iter().find_map(|cell| cell.advice_on(sm, model)));
         Ok(plan.table(NAME, |_| true))
     }
 

@@ -188,6 +188,23 @@ fn a_failure_outlasts_its_toolkit_until_this_one_passes_and_lapses_with_the_sour
 }
 
 #[test]
+fn a_tile_that_failed_under_another_toolkit_and_split_holds_once_it_passes_under_this_one() {
+    let checked = |toolkit: &str, split: Value, verdict: &str| {
+        example(|kernel| {
+            let mut setup = kernel["shapes"][0]["choice"].clone();
+            (setup["split"], kernel["toolkit"]) = (split, json!(toolkit));
+            kernel["checks"] = json!([{ "setup": setup, "verdict": verdict }]);
+        })
+    };
+    for (toolkit, kernel) in [("12.8", TUNED), ("13.0", USUAL)] {
+        let mut file = checked(toolkit, json!({ "pack_heads": false }), "failed");
+        let passed = checked("13.0", json!({}), "passed")["gpus"][0]["kernels"][0].clone();
+        file["gpus"][0]["kernels"].as_array_mut().unwrap().push(passed);
+        runs(&with_tuning(VARIANTS, &file), "l4 q_len=64", kernel);
+    }
+}
+
+#[test]
 fn a_file_reads_however_it_was_saved_and_a_damaged_one_is_a_clear_error() {
     let (scratch, text) = (Scratch::new(VARIANTS), format!("{:#}\n", example(|_| {})));
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));

@@ -94,18 +94,25 @@ fn once_it_has_failed_there_the_plan_says_that_and_stops_recommending_it() {
     let plan = scratch.attn("plan --toolkit 13.0").exits(0);
     let said = plan.says("family=tcgen05) is refused on `NVIDIA B200`, where it failed").err;
     assert!(!(said + &runs(&scratch, "b200", "mma").out).contains(ADVICE));
+
+    let file = std::fs::read_to_string(scratch.path("attn-tuning.json")).unwrap();
+    scratch.write("attn-tuning.json", file.replace("B200", "B300").replace("sm_100", "sm_103"));
+    scratch.attn("plan --toolkit 13.0").exits(0).says(ADVICE);
 }
 
 #[test]
-fn a_pass_ends_the_warning_for_mxfp8_and_qualifies_that_for_e4m3() {
-    for (dtype, said) in [("mxfp8", ""), ("e4m3", "except where the tuning takes tcgen05")] {
+fn a_pass_on_one_model_qualifies_the_warnings_for_fp8() {
+    for (dtype, said) in [
+        ("mxfp8", "checked only on `NVIDIA B200`"),
+        ("e4m3", "except where the tuning takes tcgen05"),
+    ] {
         let scratch = on_a_b200(&format!("dtype: {dtype}, out_dtype: bf16, archs: [sm_100]"));
         tune(&scratch, Some("passed"), json!([]));
         let file = std::fs::read_to_string(scratch.path("attn-tuning.json")).unwrap();
         let options = format!(r#""{dtype}","out_dtype":"bf16""#);
         scratch.write("attn-tuning.json", file.replace(r#""bf16""#, &options));
         let done = scratch.attn("plan --toolkit 13.0").exits(0).says(said);
-        assert_eq!(done.err.lines().count(), usize::from(!said.is_empty()), "{done:?}");
+        assert_eq!(done.err.lines().count(), 1, "{done:?}");
     }
 }
 

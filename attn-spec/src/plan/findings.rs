@@ -114,22 +114,33 @@ impl<'a> Findings<'a> {
         record.toolkit.is_none_or(|own| release(own) == release(self.toolkit))
     }
 
-    /// Whether the kernel with `config` failed in `setup` on `model`. The user's verdict under this toolkit decides;
-    /// else theirs under another, since a fault is seldom the compiler's; else attn's own.
-    pub(super) fn has_failed(&self, model: &str, config: &Config, setup: &Setup) -> bool {
+    /// Whether the kernel with `config` failed in `setup` on `model`.
+    fn has_failed(&self, model: &str, config: &Config, setup: &Setup) -> bool {
+        self.verdict(model, config, setup).is_some_and(|(_, has_failed)| has_failed)
+    }
+
+    /// The weight of the verdict that holds, and whether it is a failure. The user's under this toolkit decides; else
+    /// theirs under another, since a fault is seldom the compiler's; else attn's own.
+    fn verdict(&self, model: &str, config: &Config, setup: &Setup) -> Option<([bool; 2], bool)> {
         let verdicts = self.about(config).iter().filter(|one| one.model == model).flat_map(|one| {
-            let weight = (!one.is_default, self.has_its_toolkit(one));
+            let weight = [!one.is_default, self.has_its_toolkit(one)];
             let own = one.verdicts.iter().filter(|(checked, _)| checked == setup);
             own.map(move |&(_, has_passed)| (weight, !has_passed))
         });
-        verdicts.max().is_some_and(|(_, has_failed)| has_failed)
+        verdicts.max()
     }
 
-    /// Whether some failure of the kernel with `config` on `model` takes `setup` with it.
+    /// Whether some failure of the kernel with `config` on `model` takes `setup` with it. That of a tile gives way to a
+    /// weightier pass of `setup` itself.
     pub(super) fn rules_out(&self, model: &str, config: &Config, setup: &Setup) -> bool {
-        let verdicts = self.about(config).iter().flat_map(|record| &record.verdicts);
-        (verdicts.filter(|(checked, has_passed)| !has_passed && checked.condemns(setup)))
-            .any(|(checked, _)| self.has_failed(model, config, checked))
+        let own = self.verdict(model, config, setup);
+        let holds = |checked: &Setup| match self.verdict(model, config, checked) {
+            failure @ Some((_, true)) => checked.is_plain() || failure >= own,
+            _ => false,
+        };
+        let mut verdicts = self.about(config).iter().flat_map(|record| &record.verdicts);
+        verdicts
+            .any(|(checked, has_passed)| !has_passed && checked.condemns(setup) && holds(checked))
     }
 
     /// The records that say that the kernel with `config` failed, and that nothing overrules.

@@ -43,7 +43,7 @@ impl Changes {
                 one.model == model && one.verdicts.contains(&(unproved.clone(), true))
             };
             reserve.is_some_and(|config| {
-                records.iter().any(passed) && !findings.has_failed(model, config, &unproved)
+                records.iter().any(passed) && !findings.rules_out(model, config, &unproved)
             })
         };
         for record in records {

@@ -1,10 +1,10 @@
 //! The family that has never run on a GPU of its own, which `auto` holds in reserve.
 
 use super::{Candidate, Cell, Plan};
-use crate::Family;
 use crate::rules::Rule;
-use crate::text::{distinct, list};
+use crate::text::{distinct, list, quote};
 use crate::tuning::OnModel;
+use crate::{Family, Sm};
 
 pub(super) const ID: &str = "unproved-family";
 
@@ -38,24 +38,38 @@ impl OnModel {
 impl Cell {
     /// How to get the unproved family, if it could serve and no tuning has judged it; or that `auto` takes it.
     pub fn advice(&self) -> Option<String> {
-        if self.config.family != Family::Auto
-            || self.tuned.iter().any(OnModel::has_judged_the_unproved)
-        {
-            return None;
-        }
+        // A later architecture's failures are listed here too, and say nothing of this one.
+        let is_own = |on: &&OnModel| !on.picks.is_empty() || on.sm == self.arch.target.sm;
+        let judged = self.tuned.iter().filter(is_own).filter(|on| on.has_judged_the_unproved());
+        self.advice_beside(&Vec::from_iter(judged.map(|on| quote(&on.model))))
+    }
+
+    /// The same for one GPU, which no other model's verdict concerns.
+    #[doc(hidden)]
+    pub fn advice_on(&self, sm: Sm, model: &str) -> Option<String> {
+        let is_judged = self.on(sm, model).is_some_and(OnModel::has_judged_the_unproved);
+        self.advice_beside(&[]).filter(|_| !is_judged)
+    }
+
+    /// The advice, where a tuning has given its verdict on the `judged` models.
+    fn advice_beside(&self, judged: &[String]) -> Option<String> {
         let is_unproved = |one: &&Candidate| one.config.family == Family::UNPROVED;
-        match self.candidates.iter().find(is_unproved)?.refused() {
-            Some(refusals) => {
-                let rule = refusals.rules().find(|rule| rule.id == ID)?;
-                Some(rule.in_general().to_string())
-            }
-            None => Some(
-                "no other family can serve, so `auto` takes tcgen05, which attn's authors have only simulated; \
-                 remedy: run `attn tune` on that GPU and keep its file, or check it with `attn selftest` there and set \
-                 `family: tcgen05`, with `otherwise: [{ family: auto }]` for other GPUs [unproved-family]"
-                    .into(),
-            ),
+        let reserve = self.candidates.iter().find(is_unproved)?;
+        if self.config.family != Family::Auto {
+            return None;
+        } else if reserve.built().is_none() {
+            let is_open = reserve.is_held() && judged.is_empty();
+            return is_open.then(|| held_in_reserve().in_general().to_string());
         }
+        let checked = match list(judged) {
+            none if none.is_empty() => none,
+            models => format!(", and your tuning has checked only on {models}"),
+        };
+        Some(format!(
+            "no other family can serve, so `auto` takes tcgen05, which attn's authors have only simulated{checked}; \
+             remedy: check it with `attn selftest` on each GPU model, and to say that you have, set `family: tcgen05`, \
+             with `otherwise: [{{ family: auto }}]` for other GPUs [{ID}]"
+        ))
     }
 }
 
@@ -66,7 +80,7 @@ impl Plan {
             Vec::from_iter(self.cells.iter().filter_map(|cell| Some((cell, cell.advice()?))));
         let line = |advice: &String| {
             let cells = || advised.iter().filter(|(_, own)| own == advice).map(|(cell, _)| cell);
-            let mut names = distinct(cells().map(|cell| crate::text::quote(&cell.variant)));
+            let mut names = distinct(cells().map(|cell| quote(&cell.variant)));
             if names.len() > 8 {
                 names.splice(8.., ["others".into()]);
             }
