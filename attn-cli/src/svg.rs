@@ -2,8 +2,8 @@
 
 use attn_spec::text::one_line;
 
-/// What every chart has at its start, and other programs' files are unlikely to.
-pub(crate) const OPENING: &str = "<!-- Drawn by attn -->";
+/// What ends the first line of every chart.
+pub(crate) const OPENING: &str = r#"font-family="sans-serif" font-size="12">"#;
 
 /// Text and bars, of which the later lie on top. Places are `[x, y]` in pixels, from the top left.
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl Canvas {
     pub(crate) fn finish(self, [width, height]: [f64; 2]) -> String {
         format!(
             "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
-             viewBox=\"0 0 {width} {height}\" font-family=\"sans-serif\" font-size=\"12\">{OPENING}\n\
+             viewBox=\"0 0 {width} {height}\" {OPENING}\n\
              <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{}</svg>\n",
             self.body
         )

@@ -81,16 +81,16 @@ pub(super) fn write(file: &TuningFile, tuning_path: &Path) -> Result<[PathBuf; 2
     Ok([page_path, chart_path])
 }
 
-/// The report takes its names from the tuning file, so they may be those of other files. Its own have the `mark`.
+/// The report takes its names from the tuning file, so they may be those of other files. The first line of its
+/// own ends with `mark`.
 fn check_replaceable(path: &Path, mark: &str) -> Result {
+    let is_foreign = |text: &str| text.lines().next().is_some_and(|line| !line.ends_with(mark));
     match fs::read(path) {
-        Ok(old) if !old.is_empty() && !String::from_utf8_lossy(&old).contains(mark) => {
-            Err(Failure::input(format!(
-                "the tuning is saved, but its report would replace {}, which attn did not write; remedy: move that \
+        Ok(old) if is_foreign(&String::from_utf8_lossy(&old)) => Err(Failure::input(format!(
+            "the tuning is saved, but its report would replace {}, which attn did not write; remedy: move that \
                  file, or name another tuning file with ATTN_TUNING",
-                path.display()
-            )))
-        }
+            path.display()
+        ))),
         _ => Ok(()),
     }
 }

@@ -207,9 +207,9 @@ fn a_report_replaces_an_earlier_one_and_no_other_file() {
     let write = || write(&TuningFile::default(), &folder.path().join("notes.json"));
     write().unwrap();
     for path in write().unwrap() {
-        fs::write(&path, "Mine").unwrap();
+        fs::write(&path, "# attn tune in March").unwrap();
         assert!(write().unwrap_err().to_string().contains("which attn did not write"));
-        assert_eq!(fs::read_to_string(&path).unwrap(), "Mine");
+        assert_eq!(fs::read_to_string(&path).unwrap(), "# attn tune in March");
         fs::remove_file(path).unwrap();
     }
 }
