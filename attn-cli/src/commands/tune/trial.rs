@@ -120,7 +120,10 @@ fn time(
     running(None)?;
     let samples = calls.iter().map(DeviceCall::samples).collect::<Result<Vec<_>>>()?;
     if let Some((at, how)) = not_finite(&samples) {
-        return Ok(Finding::NotFinite(at, how));
+        // The user's own function may have no value at these lengths.
+        let finding =
+            if config.functions.has_score() { Finding::Differs } else { Finding::NotFinite };
+        return Ok(finding(at, how));
     } else if let Some((at, how)) = difference(config, &samples) {
         return Ok(Finding::Differs(at, how));
     }
