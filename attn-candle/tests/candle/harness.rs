@@ -13,7 +13,8 @@ pub(crate) fn gpu() -> Device {
 
 /// Values that f16 holds exactly.
 pub(crate) fn draw(shape: [usize; 4], seed: u64) -> reference::Tensor {
-    let mut random = fastrand::Rng::with_seed(seed);
+    // The streams of neighbouring seeds are correlated.
+    let mut random = fastrand::Rng::with_seed(seed).fork();
     reference::Tensor::from_fn(shape, |_| round_to(Dtype::F16, gaussian(|| random.f64())))
 }
 

@@ -10,12 +10,12 @@ mod tensors;
 
 use std::fs;
 
-use attn_runtime::reference::{Problem, Tensor, round_to};
+use attn_runtime::reference::{Problem, Tensor, gaussian, round_to};
 use attn_spec::{Dtype, Mask};
 use safetensors::Dtype::{F8_E4M3, F16, F32};
 
 use crate::support::{Finish, Scratch, case};
-use crate::tensors::{Input, gaussians, relative_error, values};
+use crate::tensors::{Input, relative_error, values};
 
 /// The last columns of each table. Its rows have no figure where a mode is refused.
 const GPUS: [&str; 3] = ["l4", "h100", "rtx5090"];
@@ -61,9 +61,10 @@ fn of_each_mode_on_recorded_activations() {
 /// Eight Gaussian queries on `keys` Gaussian keys, whose values have a mean of 1, with the exact output.
 fn long_sequence(is_e4m3: bool, keys: usize) -> (Input, Vec<f64>) {
     let (dtype, stored) = if is_e4m3 { (Dtype::E4m3, F8_E4M3) } else { (Dtype::F16, F16) };
-    let mut draw = gaussians(1);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut draw = || gaussian(|| random.f64());
     let tensors = [(8, 0.0), (keys, 0.0), (keys, 1.0)]
-        .map(|(len, mean)| Tensor::from_fn([1, len, 1, 64], |_| round_to(dtype, mean + draw(0))));
+        .map(|(len, mean)| Tensor::from_fn([1, len, 1, 64], |_| round_to(dtype, mean + draw())));
     let mut input = Input::default();
     for ((name, scale), tensor) in
         [("q", "q_scale"), ("k", "k_scale"), ("v", "v_scale")].into_iter().zip(&tensors)

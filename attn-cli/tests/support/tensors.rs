@@ -37,7 +37,8 @@ pub(crate) fn relative_error(got: &[f64], exact: &[f64]) -> f64 {
 
 /// Seeded Gaussian values, for [`Input::with`].
 pub(crate) fn gaussians(seed: u64) -> impl FnMut(usize) -> f64 {
-    let mut random = fastrand::Rng::with_seed(seed);
+    // The streams of neighbouring seeds are correlated, and a V that follows K makes an error look small.
+    let mut random = fastrand::Rng::with_seed(seed).fork();
     move |_| attn_runtime::reference::gaussian(|| random.f64())
 }
 
