@@ -1,5 +1,7 @@
 //! The loops of the tcgen05 family, of which each role has its own.
 
+use std::process::Command;
+
 use attn_build::catalogue::Catalogue;
 use serde_json::Value;
 
@@ -36,12 +38,14 @@ fn every_product_is_native_the_softmax_is_lean_and_no_loop_spills() {
     let mut checked = 0;
     for kernel in manifest.plan.kernels() {
         let (name, config, keys) = (kernel.name(), kernel.config, kernel.tile.keys);
-        // `setmaxnreg` shares out this many. The record is the most of any entry point, and decoding takes more.
-        if kernel.decode_tile.is_none() {
-            let registers = manifest.artifacts[&name].resources.registers;
-            assert_eq!(registers, if kernel.tile.rows == 256 { 128 } else { 168 }, "{name}");
-        }
-        let report = MainLoop::report_on(&scratch.path(&format!("out/{name}.cubin")));
+        let cubin = scratch.path(&format!("out/{name}.cubin"));
+        // `setmaxnreg` shares out this many, and would wait for ever with fewer.
+        let wanted = if kernel.tile.rows == 256 { 128 } else { 168 };
+        let mut dump = Command::new("cuobjdump");
+        dump.env("PATH", xtask::tools::path_with_disassemblers().unwrap());
+        let usage = dump.arg("-res-usage").arg(&cubin).exits(0);
+        usage.prints(&format!("Function {name}:\n  REG:{wanted} "));
+        let report = MainLoop::report_on(&cubin);
         let forward = report.as_array().unwrap().iter().find(|one| one["kernel"] == *name).unwrap();
         let loops = forward["loops"].as_array().unwrap();
         assert!(loops.iter().all(|one| one["counts"]["local"] == 0), "{name}");
