@@ -5,6 +5,7 @@ use std::fs;
 use safetensors::Dtype;
 use serde_json::Value;
 
+use crate::missing_page;
 use crate::support::{Finish, Scratch};
 use crate::tensors::{Input, gaussians, of_variant, relative_error, values};
 
@@ -41,29 +42,10 @@ fn each_way_of_loading_agrees_with_the_reference_in_two_warp_orders() {
 
 #[test]
 fn a_missing_page_spoils_only_the_rows_that_see_it_and_freed_pages_none() {
-    // The queries stand at the keys from 360, and each sees 101. V is its key's page, of 4 keys.
-    let (queries, heads, pages) = (40, 7, 100);
-    let table = |page: usize| if page < 64 || page == 95 { -1.0 } else { page as f64 };
-    let cache = |x: usize| if x / 256 < 65 { f64::NAN } else { (x / 256) as f64 };
-    let input = Input::default()
-        .with("q", Dtype::F16, &[queries, heads, 64], |_| 0.0)
-        .with("k", Dtype::F16, &[pages, 4, 1, 64], cache)
-        .with("v", Dtype::F16, &[pages, 4, 1, 64], cache)
-        .with_starts("cu_seqlens_q", &[0, 40])
-        .with_starts("kv_lens", &[400])
-        .with("block_table", Dtype::I32, &[1, pages], table)
-        .with_option("window_left", "100")
-        .with_option("window_right", "0");
     // With a bias, the first tile starts before the window, in a page that holds NaN.
-    let input = input.with("bias", Dtype::F16, &[1, 1, 1, 400], |_| 0.0);
-    let keys = "dtype: f16, head_dim: 64, mask: window, layout: paged, bias: true";
-    let (out, stats) = on_wgmma(&input, keys);
-    for (token, row) in out.chunks(heads * 64).enumerate() {
-        let mean = (260 + token..=360 + token).map(|key| (key / 4) as f64).sum::<f64>() / 101.0;
-        let is_right =
-            |x: &f64| if 360 + token < 380 { (x - mean).abs() < 0.07 } else { x.is_nan() };
-        assert!(row.iter().all(is_right), "query {token}: {}", row[0]);
-    }
+    let input = missing_page::input().with("bias", Dtype::F16, &[1, 1, 1, 400], |_| 0.0);
+    let (out, stats) = on_wgmma(&input, &format!("{}, bias: true", missing_page::KEYS));
+    missing_page::assert_only_its_rows_are_nan(&out);
     assert_eq!(stats["bank_conflicts"], 0);
 }
 

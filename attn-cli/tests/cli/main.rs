@@ -17,6 +17,7 @@ mod kv_cache;
 mod large_files;
 mod manifests;
 mod masks;
+mod missing_page;
 mod mma_tiles;
 mod modes;
 mod nvfp4;
